@@ -7,11 +7,10 @@ import traceback
 from typing import Any
 
 import torch
-from megatron.training import async_utils
 
 from megatron_ntp import device
 from megatron_ntp.device.abort import Aborter
-from megatron_ntp.integration import release
+from megatron_ntp.integration import async_saves, release
 
 _MOST_COLLECTIONS = 5
 
@@ -21,18 +20,6 @@ def _reset_transformer_engine() -> None:
     for name in ("transformer_engine.pytorch.quantization", "transformer_engine.pytorch.fp8"):
         if manager := getattr(sys.modules.get(name), "FP8GlobalStateManager", None):
             manager.reset()
-
-
-def _abandon_async_save() -> None:
-    from nvidia_resiliency_ext.checkpointing.async_ckpt import filesystem_async
-
-    if caller := getattr(async_utils._async_calls_queue, "persistent_caller", None):
-        caller.sigterm_timeout = 0  # its save can never be finalized, so do not wait for it
-    async_utils.reset_persistent_async_worker()
-    # The next save would take a result that is left here for its own, and write a wrong index.
-    results = filesystem_async._results_queue
-    while results is not None and not results.empty():
-        results.get_nowait()
 
 
 def release_frames(error: BaseException | None) -> None:
@@ -49,7 +36,7 @@ def tear_down(aborter: Aborter, saves_asynchronously: bool) -> None:
     groups: list[Any] = aborter.close()
     Aborter.current = None
     if saves_asynchronously:
-        _abandon_async_save()
+        async_saves.abandon()
     release.leave()
     _reset_transformer_engine()
     # A backward pass that was cut short leaves tasks queued, which hold the model until the next.
