@@ -4,7 +4,6 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import timedelta
 from functools import cache
 from typing import Any, Self
 
@@ -59,16 +58,6 @@ def is_communication_error(error: BaseException) -> bool:
     return isinstance(error, dist.DistError | ConnectionError | TimeoutError) or any(
         library in str(error) for library in ("gloo", "Gloo", "NCCL")
     )
-
-
-def standalone_group(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
-    """A process group outside `torch.distributed`'s world, so that it can join two worlds."""
-    c10d: Any = dist.distributed_c10d
-    if not has_gpu():
-        return c10d.ProcessGroupGloo(store, rank, size, timeout)
-    options = c10d.ProcessGroupNCCL.Options()
-    options._timeout = timeout
-    return c10d.ProcessGroupNCCL(store, rank, size, options)
 
 
 class SideStream:

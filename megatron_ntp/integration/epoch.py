@@ -13,6 +13,7 @@ from megatron_ntp.control.ledger import Mirror
 from megatron_ntp.control.link import Link
 from megatron_ntp.control.wire import Message
 from megatron_ntp.device.abort import Aborter
+from megatron_ntp.device.groups import standalone_group
 from megatron_ntp.plan.placement import Layout, Topology, place, ranks_in_stage, world_of
 from megatron_ntp.recovery.store import MirrorClient
 
@@ -106,7 +107,7 @@ class Epoch:
 
     def form_bridge(self) -> Any:
         store = dist.PrefixStore(f"bridge{self.stage}", self._store)
-        group = device.standalone_group(store, self.seat, len(self._bridge), _NO_TIMEOUT)
+        group = standalone_group(store, self.seat, len(self._bridge), _NO_TIMEOUT)
         self.aborter.adopt(group)
         return group
 

@@ -11,7 +11,10 @@ _SURVIVAL = {
     "TORCH_NCCL_ENABLE_MONITORING": "0",
     "TORCH_NCCL_PROPAGATE_ERROR": "0",
     "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",
-    "TORCH_NCCL_USE_COMM_NONBLOCKING": "1",
+    # Non-blocking communicators hold a lock that their abort needs, and cost a thread a launch.
+    "TORCH_NCCL_USE_COMM_NONBLOCKING": "0",
+    # After an error the watchdog sleeps four times this long, and a group's destructor joins it.
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "0",
     "NCCL_NVLS_ENABLE": "0",
 }
 _OLD_SPELLINGS = ("NCCL_ASYNC_ERROR_HANDLING", "NCCL_BLOCKING_WAIT")

@@ -43,7 +43,7 @@ def _run_script(request: dict[str, Any], arguments: list[str]) -> None:
 def _train(request: dict[str, Any], link: Link) -> None:
     import_everything()
     from megatron_ntp import device
-    from megatron_ntp.device import abort
+    from megatron_ntp.device import groups
     from megatron_ntp.integration import seams
     from megatron_ntp.integration.arguments import ArgumentChecks
     from megatron_ntp.integration.drills import Drills
@@ -54,7 +54,7 @@ def _train(request: dict[str, Any], link: Link) -> None:
     config, arguments = NtpConfig.split_from(request["arguments"])
     device.select(int(os.environ["LOCAL_RANK"]))
     if config.enabled:
-        abort.install()
+        groups.make_abortable()
         watch_this_rank(request["monitor"], config.hang_timeout)
     drills = Drills((Drill(*drill) for drill in request["drills"]), link)
     supervisor = Supervisor(config, link, drills, request["token"], request["launched"])

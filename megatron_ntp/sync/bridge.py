@@ -2,7 +2,8 @@
 
 In each step, every member issues the same collectives in the same order: the step's header,
 parameter rounds in forward order, gradient rounds in backward order, then a few small totals.
-A round is one all-to-all. All views are made once, so a step only packs, posts and unpacks.
+A round is a message between each pair that shares elements. All views are made once, so a step
+only packs, posts and unpacks.
 
 A guest rank that waits for a round may hold up its whole team, so all of them must post each round
 at the same point of the model. That is why rounds follow parameters and not the guest's buckets,
@@ -18,6 +19,7 @@ import torch
 from megatron.core.utils import unwrap_model
 
 from megatron_ntp import device
+from megatron_ntp.device import groups
 from megatron_ntp.plan.shards import Owner, ParamInfo, Route, StageShards
 from megatron_ntp.plan.split import Span
 from megatron_ntp.sync import routers
@@ -55,6 +57,8 @@ class Bridge:
         runs = shards.rounds(ROUND_ELEMENTS)
         self._gradient_rounds = [self._plan_round(run, gradients=True) for run in runs]
         self._parameter_rounds = [self._plan_round(run, gradients=False) for run in runs[::-1]]
+        rounds = self._gradient_rounds + self._parameter_rounds
+        groups.connect(group, {peer for round_ in rounds for peer in round_.peers})
         self._round_of: dict[str, int] = {}
         """For each parameter, the first gradient round that has it, or that it stands for."""
         self._round_names = []

@@ -1,31 +1,32 @@
-"""Packs views of many tensors into one all-to-all, and unpacks them from it."""
+"""Packs views of many tensors into one message for each peer, and unpacks them."""
 
 from collections import defaultdict
 from typing import Any
 
 import torch
 
+from megatron_ntp.device import groups
 from megatron_ntp.sync.shards import bit_sum
 
 
 class Exchange:
-    """One rank's side of one all-to-all, in which it only sends or only receives."""
+    """One rank's side of one round, in which it only sends or only receives."""
 
     def __init__(
         self, group: Any, views: dict[int, list[torch.Tensor]], like: torch.Tensor
     ) -> None:
         self._group = group
-        self._views = [views[peer] for peer in sorted(views)]
-        self._counts = [0] * group.size()
-        for peer, parts in views.items():
-            self._counts[peer] = sum(part.numel() for part in parts)
-        self._silence = [0] * group.size()
-        self._nothing = like.new_empty(0)
-        self._work: Any = None
+        self.peers = sorted(views)
+        self._views = [views[peer] for peer in self.peers]
+        self._counts = [sum(part.numel() for part in parts) for parts in self._views]
+        self._dtype = like.dtype
+        self._works: list[Any] = []
         self.nbytes = sum(self._counts) * like.element_size()
 
     def stage_in(self, memory: torch.Tensor) -> None:
-        self._staging = memory[: self.nbytes].view(self._nothing.dtype)
+        self._staging = memory[: self.nbytes].view(self._dtype)
+        messages = self._staging.split(self._counts or [0])
+        self._messages = dict(zip(self.peers, messages, strict=False))
         pieces = iter(self._staging.split([v.numel() for part in self._views for v in part] or [0]))
         # One strided view would take a whole call off PyTorch's fused path, so those go apart.
         # So does each peer: two may send to the same elements, which one kernel would race on.
@@ -42,22 +43,17 @@ class Exchange:
             torch._foreach_copy_(staged, own)
         if scale != 1.0:
             self._staging.mul_(scale)
-        self._work = self._group.alltoall_base(
-            self._nothing, self._staging, self._silence, self._counts
-        )
+        self._works = groups.post(self._group, sends=self._messages, receives={})
 
     def receive(self) -> None:
-        self._work = self._group.alltoall_base(
-            self._staging, self._nothing, self._counts, self._silence
-        )
+        self._works = groups.post(self._group, sends={}, receives=self._messages)
 
     def checksum(self) -> Any:
         return sum(bit_sum(view) for views in self._views for view in views)
 
     def wait(self) -> None:
-        if self._work is not None:
-            self._work.wait()
-            self._work = None
+        while self._works:
+            self._works.pop().wait()
 
     def unpack(self, operation: Any) -> None:
         self.wait()

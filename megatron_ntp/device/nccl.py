@@ -1,0 +1,165 @@
+"""Makes up for what NCCL's abort lacks.
+
+It cannot interrupt the making of a communicator, which PyTorch does at a group's first use: so a
+helper thread makes that use. And it raises nothing: what was in flight ends with garbage. So
+nothing starts after an abort, and a barrier, behind which Megatron publishes a save, counts heads.
+"""
+
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
+
+import torch
+import torch.distributed as dist
+
+from megatron_ntp import device
+from megatron_ntp.device.abort import Aborter
+
+COLLECTIVES = (
+    "_allgather_base _reduce_scatter_base allgather allgather_coalesced "
+    "allgather_into_tensor_coalesced allreduce allreduce_coalesced alltoall alltoall_base barrier "
+    "broadcast gather recv_anysource reduce reduce_scatter reduce_scatter_tensor_coalesced scatter"
+)
+
+type _Method = Callable[..., Any]
+
+
+@dataclass
+class _Uses:
+    """What has been done with one group."""
+
+    is_nccl: bool
+    is_connected: bool = False
+    pairs: set[int] = field(default_factory=set)
+    """Outside a batch, sends and receives have a communicator for each peer."""
+    barriers: int = 0
+
+
+class _Guard:
+    def __init__(self, groups: Any) -> None:
+        self._allreduce, self._end_batch = groups.allreduce, groups._end_coalescing
+        self._uses: WeakKeyDictionary[Any, _Uses] = WeakKeyDictionary()
+        self._gloo_works: WeakSet[Any] = WeakSet()
+        self._batches: dict[int, Callable[[], Any]] = {}
+        """By thread: what ends the batch of operations that it has open."""
+
+    def _uses_of(self, group: Any) -> _Uses:
+        if (uses := self._uses.get(group)) is None:
+            uses = self._uses[group] = _Uses(is_nccl=group.name() == "nccl")
+        return uses
+
+    def _first_use(self, aborter: Aborter, group: Any, call: Callable[[], Any]) -> Any:
+        stream = torch.cuda.current_stream()
+
+        def use() -> Any:
+            torch.cuda.set_stream(stream)  # and with it the device
+            try:
+                return call()
+            finally:
+                if aborter.aborted:
+                    group.abort()  # the epoch's abort may have come before the communicator
+
+        return aborter.wait_in_any_thread(use)
+
+    def _prepare(self, aborter: Aborter, group: Any) -> _Uses:
+        aborter.check()
+        uses = self._uses_of(group)
+        if uses.is_nccl and not uses.is_connected:
+            # Not the caller's own operation, which may be part of a batch on the caller's thread.
+            word = torch.zeros(1, device=device.current())
+            self._first_use(aborter, group, lambda: self._allreduce(group, [word]).wait())
+            uses.is_connected = True
+        return uses
+
+    def _in_batch(self, call: Callable[[], Any]) -> Any:
+        """NCCL launches nothing from a thread that has left a batch open, in any later group."""
+        try:
+            return call()
+        except BaseException:
+            with suppress(Exception):
+                self._batches.pop(threading.get_ident())()
+            raise
+
+    def collective(
+        self, aborter: Aborter, stock: _Method, group: Any, *args: Any, **kw: Any
+    ) -> Any:
+        if self._batches and threading.get_ident() in self._batches:
+            return self._in_batch(partial(stock, group, *args, **kw))
+        uses, work = self._prepare(aborter, group), stock(group, *args, **kw)
+        if not uses.is_nccl and work is not None:
+            self._gloo_works.add(work)
+        return work
+
+    def transfer(
+        self, aborter: Aborter, stock: _Method, group: Any, tensors: Any, peer: int, tag: int
+    ) -> Any:
+        call, uses = partial(stock, group, tensors, peer, tag), self._uses_of(group)
+        if threading.get_ident() in self._batches:
+            return self._in_batch(call)
+        aborter.check()
+        if not uses.is_nccl:
+            self._gloo_works.add(work := call())
+            return work
+        if peer in uses.pairs:
+            return call()
+        uses.pairs.add(peer)
+        return self._first_use(aborter, group, call)
+
+    def start_batch(self, aborter: Aborter, stock: _Method, group: Any, where: Any) -> None:
+        self._prepare(aborter, group)
+        stock(group, where)
+        self._batches[threading.get_ident()] = partial(self._end_batch, group, where)
+
+    def end_batch(self, aborter: Aborter, stock: _Method, group: Any, where: Any) -> Any:
+        self._batches.pop(threading.get_ident(), None)
+        return stock(group, where)
+
+    def barrier(self, aborter: Aborter, stock: _Method, group: Any, opts: Any = None) -> Any:
+        uses = self._prepare(aborter, group)
+        if not uses.is_nccl or opts is None or opts.asyncOp:
+            return self.collective(aborter, stock, group, opts or dist.BarrierOptions())
+        # A peer's abort can release this rank too, before it has heard of any fault.
+        uses.barriers += 1
+        tickets = torch.full([1], uses.barriers, device=device.current())
+        self._allreduce(group, [tickets]).wait()
+        is_whole = tickets.item() == uses.barriers * group.size()
+        aborter.check()
+        if not is_whole:
+            raise dist.DistBackendError("an NCCL barrier ended before all its ranks had come")
+        return None
+
+    def wait(self, aborter: Aborter, stock: _Method, work: Any, *args: Any, **kw: Any) -> Any:
+        if self._gloo_works and work in self._gloo_works:
+            return aborter.wait_for(partial(stock, work, *args, **kw))
+        aborter.check()
+        return stock(work, *args, **kw)  # which only orders the calling thread's stream
+
+
+def _route(owner: type, name: str, guarded: _Method) -> None:
+    stock = getattr(owner, name)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if (aborter := Aborter.current) is None:
+            return stock(*args, **kwargs)
+        return guarded(aborter, stock, *args, **kwargs)
+
+    setattr(owner, name, call)
+
+
+def make_abortable() -> None:
+    guard = _Guard(dist.ProcessGroup)
+    methods: dict[str, _Method] = dict.fromkeys(COLLECTIVES.split(), guard.collective)
+    methods |= {
+        "send": guard.transfer,
+        "recv": guard.transfer,
+        "barrier": guard.barrier,
+        "_start_coalescing": guard.start_batch,
+        "_end_coalescing": guard.end_batch,
+    }
+    for name, guarded in methods.items():
+        _route(dist.ProcessGroup, name, guarded)
+    _route(dist.Work, "wait", guard.wait)
