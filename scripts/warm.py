@@ -4,23 +4,62 @@ import multiprocessing
 import os
 import subprocess
 import sys
+from functools import cache
+from multiprocessing import forkserver
+from pathlib import Path
 from unittest.mock import patch
 
 from jobs import Job
 from megatron_ntp import cli
 from megatron_ntp.launch import environment, flags
 
-_context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["warm"])
+
+@cache
+def gpu_environment():
+    """What takes a process down the GPU's path: `as_on_gpu`'s variables, or none if it is there."""
+    if flags.count_gpus():
+        return {}
+    command = [Path(__file__).with_name("as_on_gpu"), "env", "-0"]
+    printed = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+    pairs = (line.split("=", 1) for line in printed.split("\0") if line)
+    return {name: value for name, value in pairs if os.environ.get(name) != value}
 
 
-def start(function, *arguments):
+def has_real_gpu():
+    return flags.count_gpus() > 0 and "AS_ON_GPU" not in os.environ
+
+
+@cache
+def _template(has_stand_ins):
+    server = forkserver.ForkServer()
+    server.set_forkserver_preload(["warm"])
+    return server
+
+
+def start(function, *arguments, on_gpu=False):
     """A process that runs `function`, with Megatron imported unless that could start CUDA."""
-    process = _context.Process(target=function, args=arguments)
-    template = {} if flags.count_gpus() else {"NTP_TEST_IS_TEMPLATE": "1"}
-    with patch.dict(os.environ, template, PYTHONPATH=os.pathsep.join(sys.path)):
+    env = gpu_environment() if on_gpu else {}
+    server, path = _template(bool(env)), [*env.get("PYTHONPATH", "").split(os.pathsep), *sys.path]
+    env = env | {"PYTHONPATH": os.pathsep.join(filter(None, path))}
+    env |= {} if has_real_gpu() else {"NTP_TEST_IS_TEMPLATE": "1"}
+    process = multiprocessing.get_context("forkserver").Process(target=function, args=arguments)
+    with (
+        patch.dict(os.environ, env),
+        patch.object(sys, "path", list(filter(None, path))),
+        patch.object(forkserver, "connect_to_new_process", server.connect_to_new_process),
+    ):
         process.start()
     return process
+
+
+def run_together(function, calls, on_gpu=False):
+    """Whether `function` succeeds with each of these arguments, in a process for each."""
+    processes = [start(function, *arguments, on_gpu=on_gpu) for arguments in calls]
+    try:
+        return all(process.join(240) or process.exitcode == 0 for process in processes)
+    finally:
+        for process in processes:
+            process.kill()
 
 
 def _run(arguments, env, log_dir):
@@ -34,8 +73,8 @@ def _run(arguments, env, log_dir):
 class Command:
     """A `megatron-ntp` command, with as much of `subprocess.Popen` as `Job` uses."""
 
-    def __init__(self, *arguments):
-        self._process = start(_run, *arguments)
+    def __init__(self, *arguments, on_gpu=False):
+        self._process = start(_run, *arguments, on_gpu=on_gpu)
         self.pid = self._process.pid
 
     def poll(self):
@@ -52,10 +91,14 @@ class Command:
 
 
 class WarmJob(Job):
+    def __init__(self, *arguments, on_gpu=False, **options):
+        self._on_gpu = on_gpu
+        super().__init__(*arguments, **options)
+
     def _spawn(self, arguments):
         for name in ("stdout", "stderr"):
             (self.log_dir / name).touch()
-        return Command(arguments, self._env, self.log_dir)
+        return Command(arguments, self._env, self.log_dir, on_gpu=self._on_gpu)
 
 
 if os.environ.pop("NTP_TEST_IS_TEMPLATE", None):

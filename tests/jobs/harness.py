@@ -1,15 +1,17 @@
 """The oracle of every job test: the same command, without --enable-ntp and without faults."""
 
 import json
+import os
 import sys
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 from jobs import MOCK_DATA, TINY_GPT, Job, state_gaps
-from warm import WarmJob
+from warm import WarmJob, gpu_environment
 
 PROBE = Path(__file__).with_name("probe_gpt.py")
 SAVES_WHOLE_TENSORS = "--save-interval 1000 --dist-ckpt-optim-fully-reshardable"
@@ -25,6 +27,8 @@ class Spec:
     data: str = MOCK_DATA
     saves: bool = False
     script: str = ""
+    on_gpu: bool = False
+    """With TE's layers and NCCL: on the GPU if there is one, and else on their stand-ins."""
 
     def but(self, flags="", **changes):
         return replace(self, flags=f"{self.flags} {flags}", **changes)
@@ -65,7 +69,11 @@ class Launcher(ExitStack):
             env["PROBE"] = json.dumps(probe | {"directory": str(directory)})
         launch += f" {spec.script or (PROBE if probe is not None else '')}"
         ranks = spec.tp * spec.dp * spec.pp + spares
-        kind = Job if cold or "PYTHONPATH" in env or spec.script else WarmJob
+        kind = partial(WarmJob, on_gpu=spec.on_gpu)
+        if cold or "PYTHONPATH" in env or (spec.script and not spec.on_gpu):
+            kind, stand_ins = Job, gpu_environment() if spec.on_gpu else {}
+            paths = [each["PYTHONPATH"] for each in (env, stand_ins) if "PYTHONPATH" in each]
+            env = stand_ins | env | ({"PYTHONPATH": os.pathsep.join(paths)} if paths else {})
         job = kind(directory, " ".join(words), ranks=ranks, launch=launch, env=env, **more)
         return self.enter_context(job)
 

@@ -1,6 +1,5 @@
 """Each uneven layer against the same layer unsharded, on outputs and gradients."""
 
-import importlib.util
 import os
 
 import pytest
@@ -153,26 +152,10 @@ def one_rank(rank, degree, implementation, rendezvous):
         compare(degree, implementation, options)
 
 
-needs_te = pytest.mark.skipif(
-    importlib.util.find_spec("transformer_engine") is None, reason="needs Transformer Engine"
-)
-
-
 @pytest.mark.parametrize(
     ("implementation", "degree"),
-    [
-        *(("local", degree) for degree in (1, 2, 3, 7)),
-        pytest.param("transformer_engine", 3, marks=needs_te),
-        pytest.param("transformer_engine", 7, marks=needs_te),
-    ],
+    [*(("local", n) for n in (1, 2, 3, 7)), *(("transformer_engine", n) for n in (3, 7))],
 )
 def test_uneven_layers_match_unsharded_ones(implementation, degree, tmp_path):
-    arguments = degree, implementation, tmp_path / "rendezvous"
-    ranks = [warm.start(one_rank, rank, *arguments) for rank in range(degree)]
-    try:
-        for process in ranks:
-            process.join(240)
-        assert [process.exitcode for process in ranks] == [0] * degree
-    finally:
-        for process in ranks:
-            process.kill()
+    ranks = [(rank, degree, implementation, tmp_path / "rendezvous") for rank in range(degree)]
+    assert warm.run_together(one_rank, ranks, on_gpu=implementation != "local")

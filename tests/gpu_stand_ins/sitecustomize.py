@@ -1,0 +1,21 @@
+"""Puts each stand-in in place as its library is imported. See `scripts/as_on_gpu`."""
+
+import importlib
+
+from stand_in import hooks, te
+
+
+def _under(name):
+    return importlib.import_module(f"stand_in.{name}")
+
+
+def _import_once(zygote):
+    """No CUDA starts here, so ranks can share one import of Megatron, and its memory."""
+    start = zygote.start
+    zygote.start = lambda env, imports_once, directory: start(env, True, directory)
+
+
+hooks.after_import("torch", lambda torch: (_under("cuda").install(), _under("nccl").install()))
+hooks.after_import("pynvml", lambda pynvml: _under("nvml").install(pynvml))
+hooks.after_import("megatron_ntp.launch.zygote", _import_once)
+te.install()

@@ -1,0 +1,1 @@
+"""What a GPU node has and a CPU lacks: the driver, CUDA, NCCL, and the way in for TE."""

@@ -1,0 +1,289 @@
+"""`ProcessGroupNCCL` over gloo, with the rules by which NCCL jobs hang.
+
+As in PyTorch, `ProcessGroup` hands each call to a backend, so whatever wraps it wraps this too.
+"""
+
+import os
+import threading
+from functools import partial
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import FakeProcessGroup
+
+from stand_in import device_queue
+from stand_in.communicator import Communicator, wait_for_gloo
+
+_backends = WeakKeyDictionary()
+_thread = threading.local()
+
+
+class _Work(dist.Work):
+    def __init__(self, kernel):
+        super().__init__()
+        self.kernel = kernel
+
+    def is_completed(self):
+        return self.kernel.done.is_set()
+
+
+def _memory(tensor):
+    """What a kernel is given: an address, whatever becomes of the tensor that had it."""
+    if not (tensor.is_contiguous() or tensor.permute(tensor.dim_order()).is_contiguous()):
+        raise ValueError("Tensors must be contiguous")
+    return tensor.data.as_strided([tensor.numel()], [1])
+
+
+def _bytes(tensor):
+    return _memory(tensor).view(torch.uint8)
+
+
+def _operation(options):
+    return getattr(options, "reduceOp", dist.ReduceOp.SUM if options is None else options)
+
+
+def _reduced(comm, tensor, operation):
+    result, averages = tensor.clone(), operation == dist.ReduceOp.AVG
+    if comm.gloo:
+        wait_for_gloo(comm.gloo.allreduce([result], dist.ReduceOp.SUM if averages else operation))
+    return result / comm.size if averages else result
+
+
+def _transferred(comm, sends, receives):
+    """Each is a list of (peer, bytes)."""
+    to_self = [data.clone() for peer, data in sends if peer == comm.rank]
+    arrivals = [to_self.pop(0) if p == comm.rank else torch.empty_like(d) for p, d in receives]
+    works = [
+        start([data], peer, 0)
+        for start, messages in (
+            (comm.gloo and comm.gloo.recv, zip((p for p, _ in receives), arrivals, strict=True)),
+            (comm.gloo and comm.gloo.send, sends),
+        )
+        for peer, data in messages
+        if peer != comm.rank and data.numel()
+    ]
+    for work in works:
+        wait_for_gloo(work)
+    return arrivals
+
+
+def _gathered(comm, own):
+    if not (comm.gloo and own.numel()):
+        return own.clone()
+    whole = own.new_empty(comm.size * own.numel())
+    wait_for_gloo(comm.gloo.allgather([list(whole.chunk(comm.size))], [own]))
+    return whole
+
+
+def _require_whole(whole, part, size):
+    if whole.dtype != part.dtype:
+        raise TypeError("output tensor must have the same type as input tensor")
+    if whole.numel() != size * part.numel():
+        raise ValueError("output tensor size must be equal to world_size times input tensor size")
+
+
+class ProcessGroupNCCL:
+    Options = dist.ProcessGroupNCCL.Options
+    NCCLConfig = dist.ProcessGroupNCCL.NCCLConfig
+    supports_coalescing, supports_splitting = True, False
+
+    def __init__(self, store, rank, size, options):
+        if os.environ.get("TORCH_NCCL_USE_COMM_NONBLOCKING", "0") != "0":
+            raise NotImplementedError("the stand-in for NCCL has only blocking communicators")
+        self._store, self._rank, self._size, self.options = store, rank, size, options
+        self._communicators, self._connected = {}, set()
+        self._batch = None
+        device_queue.follow_this_thread()
+
+    def _communicator(self, peer=None):
+        if peer not in self._communicators:
+            ranks = range(self._size) if peer is None else sorted([self._rank, peer])
+            store = dist.PrefixStore("all" if peer is None else str(ranks), self._store)
+            self._communicators[peer] = Communicator(
+                store, ranks.index(self._rank), len(ranks), self.options._timeout
+            )
+        return self._communicators[peer]
+
+    def _launch(self, options, run, outputs):
+        if getattr(_thread, "open_batches", 0):
+            raise NotImplementedError("NCCL launches nothing while this thread has a batch open")
+        comm = self._communicator()
+        kernel = comm.launch(partial(run, comm), outputs)
+        return _Work(kernel) if getattr(options, "asyncOp", True) else kernel.order_stream()
+
+    def _exchange(self, options, sends, receives):
+        run = partial(_transferred, sends=sends, receives=receives)
+        work = self._launch(options, run, [data for _, data in receives])
+        links = {("to", peer) for peer, _ in sends} | {("from", peer) for peer, _ in receives}
+        if not links <= self._connected:  # the CPU waits while NCCL connects to a new peer
+            self._connected |= links
+            device_queue.drain()
+        return work
+
+    def allreduce_coalesced(self, tensors, opts=None):
+        parts, operation = list(map(_memory, tensors)), _operation(opts)
+        return self._launch(opts, lambda c: [_reduced(c, p, operation) for p in parts], parts)
+
+    allreduce = allreduce_coalesced
+
+    def reduce(self, tensors, opts):
+        own, operation = _memory(tensors[0]), opts.reduceOp
+        outputs = [own] * (opts.rootRank == self._rank)
+        return self._launch(opts, lambda comm: [_reduced(comm, own, operation)], outputs)
+
+    def broadcast(self, tensors, opts=None):
+        data, root = _bytes(tensors[0]), opts.rootRank if opts else 0
+
+        def run(comm):
+            result = data.clone()
+            if comm.gloo and data.numel():
+                wait_for_gloo(comm.gloo.broadcast(result, root))
+            return [result]
+
+        return self._launch(opts, run, [] if root == self._rank else [data])
+
+    def allgather_into_tensor_coalesced(self, outputs, inputs, opts=None):
+        for whole, part in zip(outputs, inputs, strict=True):
+            _require_whole(whole, part, self._size)
+        parts, wholes = list(map(_bytes, inputs)), list(map(_bytes, outputs))
+        return self._launch(opts, lambda comm: [_gathered(comm, part) for part in parts], wholes)
+
+    def _allgather_base(self, output, own, opts=None):
+        return self.allgather_into_tensor_coalesced([output], [own], opts)
+
+    def allgather(self, outputs, inputs, opts=None):
+        own, parts = _bytes(inputs[0]), list(enumerate(map(_bytes, outputs[0])))
+        return self._exchange(opts, [(peer, own) for peer, _ in parts], parts)
+
+    def reduce_scatter_tensor_coalesced(self, outputs, inputs, opts=None):
+        for part, whole in zip(outputs, inputs, strict=True):
+            _require_whole(whole, part, self._size)
+        wholes, operation = list(map(_memory, inputs)), _operation(opts)
+
+        def run(comm):
+            return [_reduced(comm, w, operation).tensor_split(comm.size)[comm.rank] for w in wholes]
+
+        return self._launch(opts, run, list(map(_memory, outputs)))
+
+    def _reduce_scatter_base(self, output, whole, opts=None):
+        return self.reduce_scatter_tensor_coalesced([output], [whole], opts)
+
+    def reduce_scatter(self, outputs, inputs, opts=None):
+        parts, operation = list(map(_memory, inputs[0])), _operation(opts)
+
+        def run(comm):
+            whole = _reduced(comm, torch.cat(parts), operation)
+            return [whole.split(list(map(len, parts)))[comm.rank]]
+
+        return self._launch(opts, run, [_memory(outputs[0])])
+
+    def alltoall(self, outputs, inputs, opts=None):
+        sends, receives = (list(enumerate(map(_bytes, each))) for each in (inputs, outputs))
+        return self._exchange(opts, sends, receives)
+
+    def alltoall_base(self, output, whole, output_rows, input_rows, opts=None):
+        outputs, inputs = (
+            tensor.data.split(list(map(int, rows)) or [len(tensor) // self._size] * self._size)
+            for tensor, rows in ((output, output_rows), (whole, input_rows))
+        )
+        return self.alltoall(outputs, inputs, opts)
+
+    def gather(self, outputs, inputs, opts):
+        receives = list(enumerate(map(_bytes, outputs[0]))) if outputs else []
+        return self._exchange(opts, [(opts.rootRank, _bytes(inputs[0]))], receives)
+
+    def scatter(self, outputs, inputs, opts):
+        sends = list(enumerate(map(_bytes, inputs[0]))) if inputs else []
+        return self._exchange(opts, sends, [(opts.rootRank, _bytes(outputs[0]))])
+
+    def barrier(self, opts=None):
+        self.allreduce([torch.zeros(1)])
+        device_queue.drain()
+
+    def _transfer(self, peer, sends, receives):
+        if self._batch is not None:
+            self._batch[0].extend((peer, data) for data in sends)
+            self._batch[1].extend((peer, data) for data in receives)
+            return None
+        # Outside a batch, a pair has its own communicator and stream. Pipelines depend on that.
+        comm = self._communicator(peer)
+        other = 1 - comm.rank
+        run = partial(_transferred, comm, *([(other, d) for d in ds] for ds in (sends, receives)))
+        return _Work(comm.launch(run, receives, in_queue=False))
+
+    def send(self, tensors, peer, tag):
+        return self._transfer(peer, [_bytes(tensors[0])], [])
+
+    def recv(self, tensors, peer, tag):
+        return self._transfer(peer, [], [_bytes(tensors[0])])
+
+    def _start_coalescing(self, device):
+        self._batch = [], []
+        _thread.open_batches = getattr(_thread, "open_batches", 0) + 1
+
+    def _end_coalescing(self, device):
+        batch, self._batch = self._batch, None
+        _thread.open_batches -= 1
+        return self._exchange(None, *batch) if any(batch) else None
+
+    def abort(self):
+        for comm in list(self._communicators.values()):
+            comm.abort()
+
+    def shutdown(self):
+        device_queue.drain_device()
+        self.abort()
+
+    def _set_default_timeout(self, timeout):
+        self.options._timeout = timeout
+
+    def _set_sequence_number_for_group(self):
+        pass
+
+    _group_start = _group_end = _set_sequence_number_for_group
+
+
+_HANDED_OVER = (
+    "_allgather_base _end_coalescing _reduce_scatter_base _start_coalescing abort allgather "
+    "allgather_into_tensor_coalesced allreduce allreduce_coalesced alltoall alltoall_base barrier "
+    "broadcast gather recv reduce reduce_scatter reduce_scatter_tensor_coalesced scatter send "
+    "shutdown"
+)
+
+
+def _hand_over(name, method):
+    stock = getattr(dist.ProcessGroup, name)
+
+    def call(group, *args, **kwargs):
+        if (backend := _backends.get(group)) is None:
+            return stock(group, *args, **kwargs)
+        with torch._C._DisableTorchDispatch():
+            return method(backend, *args, **kwargs)
+
+    setattr(dist.ProcessGroup, name, call)
+
+
+def install():
+    register, wait = dist.ProcessGroup._register_backend, dist.Work.wait
+
+    def register_backend(group, device, kind, backend):
+        if isinstance(backend, ProcessGroupNCCL):
+            # C++ needs a backend of its own, for the group's name. Calls that reach it fail.
+            _backends[group], options = backend, FakeProcessGroup.Options()
+            options.error_on_collective = True
+            backend = FakeProcessGroup._create_internal(group.rank(), group.size(), options)
+        register(group, device, kind, backend)
+
+    def wait_for(work, *args, **kwargs):
+        if isinstance(work, _Work):
+            return work.kernel.order_stream() or True
+        device_queue.catch_up()
+        return wait(work, *args, **kwargs)
+
+    for name in _HANDED_OVER.split():
+        _hand_over(name, getattr(ProcessGroupNCCL, name))
+    _hand_over("_get_backend", lambda backend, device: backend)
+    _hand_over("name", lambda backend: "nccl")
+    dist.ProcessGroup._register_backend, dist.Work.wait = register_backend, wait_for
+    dist.ProcessGroupNCCL = dist.distributed_c10d.ProcessGroupNCCL = ProcessGroupNCCL
