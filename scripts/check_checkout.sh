@@ -1,11 +1,10 @@
 #!/usr/bin/env bash
-# Trains a Megatron-LM checkout's own pretrain_gpt.py through two kills, against stock's curve, and
-# puts its examples' flags through `check`. It runs on the installed megatron-core.
+# Trains a Megatron-LM checkout or fork in place, on its own megatron/ and pretrain_gpt.py, through
+# kills, saves and a return, against stock's curve. It compiles the checkout's dataset helpers.
 set -euo pipefail
-[ $# = 1 ] || { echo "usage: $0 MEGATRON_LM_DIR" >&2; exit 2; }
-scripts=$(mktemp -d)
-trap 'rm -rf "$scripts"' EXIT
-# Copied, because beside the checkout's megatron/ folder they would import that instead.
-cp -r "$1"/{pretrain_gpt.py,gpt_builders.py,model_provider.py,examples} "$scripts"
+[ -f "${1:-}/pretrain_gpt.py" ] && [ -d "$1/megatron" ] ||
+  { echo "usage: $0 MEGATRON_LM_DIR [PYTEST FLAGS]" >&2; exit 2; }
+MEGATRON_LM=$(realpath "$1")
+export MEGATRON_LM
 cd "$(dirname "$0")/.."
-MEGATRON_LM=$scripts .venv/bin/python -m pytest -k megatron_lms
+.venv/bin/python -m pytest tests/jobs -m "" -k "megatron_lms or a_checkout" "${@:2}"

@@ -1,6 +1,5 @@
 """Checks a job's Megatron flags against what NTP can honour."""
 
-import argparse
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,8 +9,7 @@ from importlib.resources import files
 from typing import Any
 
 import yaml
-from megatron.core.num_microbatches_calculator import StepBatchsizeNumMicroBatchesCalculator
-from megatron.training.arguments import add_megatron_arguments
+from megatron.core import num_microbatches_calculator
 from megatron.training.utils import get_blend_and_blend_per_split
 
 from megatron_ntp import device
@@ -19,8 +17,11 @@ from megatron_ntp.config import NtpConfig
 from megatron_ntp.console import say
 from megatron_ntp.control.watchdog import stop_seconds
 from megatron_ntp.errors import UserError
-from megatron_ntp.integration import old_names
+from megatron_ntp.integration import offers, old_names
+from megatron_ntp.integration.offers import megatron_parser
 from megatron_ntp.integration.trouble import describe
+
+_RENAMED_FLAGS = {"create-all-gather-group": "create-separate-param-all-gather-groups"}
 
 
 class Refused(UserError):
@@ -35,13 +36,9 @@ def rules() -> list[dict[str, Any]]:
     return yaml.safe_load(files(__package__).joinpath("refusals.yaml").read_text())
 
 
-@cache
-def megatron_parser() -> argparse.ArgumentParser:
-    return add_megatron_arguments(argparse.ArgumentParser(add_help=False))
-
-
 def rule_for(flag: str) -> dict[str, Any] | None:
     name = flag.removeprefix("--")
+    name = _RENAMED_FLAGS.get(name, name)
     matching = (r for r in rules() if any(fnmatchcase(name, p) for p in r["flags"].split()))
     return next(matching, None)
 
@@ -85,6 +82,8 @@ def refused_combinations(args: Any) -> dict[str, str]:
         )
     if args.num_experts and is_packed and (args.micro_batch_size or 1) > 1:
         problems["--micro-batch-size"] = "a guest's routers cannot tell packed samples apart"
+    if args.async_save and getattr(args, "async_strategy", "nvrx") != "nvrx":
+        problems["--async-strategy"] = "only NVRx's checkpoint worker can be ended in a fault"
     return problems
 
 
@@ -136,7 +135,8 @@ def rejections() -> Iterator[None]:
 
 def last_batch_size(args: Any) -> int:
     if schedule := args.step_batch_size_schedule:
-        return StepBatchsizeNumMicroBatchesCalculator._parse_schedule(schedule, None)[-1][1]
+        calculator = num_microbatches_calculator.StepBatchsizeNumMicroBatchesCalculator
+        return calculator._parse_schedule(schedule, None)[-1][1]
     return args.global_batch_size
 
 
@@ -147,6 +147,8 @@ class ArgumentChecks:
         self._config, self._argv, self._is_first_rank = config, argv, is_first_rank
 
     def validate_args(self, stock: Callable[..., Any], args: Any, *rest: Any) -> Any:
+        for name in offers.OPTIONAL_FLAGS.split():
+            vars(args).setdefault(name, None)
         if self._config.enabled:
             reasons = refused_flags(args, self._argv) | refused_combinations(args)
             if reasons := reasons | _layout_problems(args, self._config):
@@ -161,6 +163,8 @@ class ArgumentChecks:
                 args._is_global_batch_size_explicitly_specified = False
             result = stock(args, *rest)
         old_names.add_to(args)
+        vars(args).setdefault("eval_global_batch_size", args.global_batch_size)
+        vars(args).setdefault("eval_micro_batch_size", args.micro_batch_size)
         if self._is_first_rank:
             _require_data_files(args)
         return result

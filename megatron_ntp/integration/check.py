@@ -12,7 +12,9 @@ from typing import Any
 from megatron_ntp.analysis.cost import estimate_loss
 from megatron_ntp.analysis.hardware import GIB
 from megatron_ntp.config import NtpConfig, Parser, at_least
+from megatron_ntp.console import say
 from megatron_ntp.errors import UserError
+from megatron_ntp.integration import offers, seams
 from megatron_ntp.integration.quiet import quietly
 
 
@@ -23,13 +25,13 @@ def _validated(arguments: list[str], config: NtpConfig, world_size: int) -> Any:
         RANK="0",
         WORLD_SIZE=str(world_size),
     )
+    seams.install()
     from megatron.training import argument_utils
     from megatron.training import arguments as megatron_arguments
 
-    from megatron_ntp.integration import fallbacks, seams
+    from megatron_ntp.integration import fallbacks, release
     from megatron_ntp.integration.arguments import ArgumentChecks, last_batch_size, rejections
 
-    seams.install()
     fallbacks.Fallbacks(announce=False)
     sys.argv = ["pretrain_gpt.py", *arguments]
     argparse.ArgumentParser.error = Parser.error  # type: ignore[method-assign, assignment]
@@ -40,8 +42,9 @@ def _validated(arguments: list[str], config: NtpConfig, world_size: int) -> Any:
     without_te = argparse.Namespace(**vars(args) | fallbacks.WITHOUT_TE | {"fp8": None})
     with rejections():
         model = argument_utils.gpt_config_from_args(without_te)
-        container = argument_utils.pretrain_cfg_container_from_args(without_te, model)
-        getattr(container, "finalize", container.validate)()
+        release.finalize(argument_utils.pretrain_cfg_container_from_args(without_te, model))
+    if notice := offers.untested_notice():
+        say(notice)
     args.global_batch_size = last_batch_size(args)
     return args
 
@@ -76,13 +79,18 @@ def _describe(result: dict[str, Any]) -> str:
 def main(argv: list[str]) -> int:
     parser = Parser(
         prog="megatron-ntp check",
-        usage="%(prog)s --world-size N [--hardware NAME] [--json] MEGATRON FLAGS",
+        usage="%(prog)s --world-size N [--hardware NAME] [--json] [SCRIPT.py] MEGATRON FLAGS",
         description="Say whether a job can run with NTP, and what one lost GPU would cost.",
     )
     parser.add_argument("--world-size", type=at_least(1), required=True, help="spares included")
     parser.add_argument("--hardware", default="h100", help="a100, h100, h200, gb200 or a file")
     parser.add_argument("--json", action="store_true")
     options, rest = parser.parse_known_args(argv)
+    if rest and rest[0].endswith(".py"):
+        if not os.path.isfile(script := rest.pop(0)):
+            raise UserError(f"the script {script} does not exist")
+        # It is not run, but the Megatron beside it is the one that its job would import.
+        sys.path.insert(0, os.path.dirname(os.path.realpath(script)))
     config, arguments = NtpConfig.split_from([*rest, "--enable-ntp"])
     world_size = options.world_size - config.spares
     result: dict[str, Any] = {"ok": False, "step_seconds": None, "degraded_step_seconds": None}

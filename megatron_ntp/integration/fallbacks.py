@@ -15,7 +15,7 @@ from megatron_ntp import device
 from megatron_ntp.console import say
 from megatron_ntp.device import cpu
 from megatron_ntp.errors import UserError
-from megatron_ntp.integration import seams
+from megatron_ntp.integration import dataset_helpers, offers, seams
 from megatron_ntp.integration.arguments import packs_sequences
 from megatron_ntp.model.portable import DuplicatedLinear, PortableAttention
 
@@ -137,7 +137,14 @@ class Fallbacks:
             reason = "no GPU, so CPU with gloo" if not device.has_gpu() else "no Transformer Engine"
             say(f"{reason}: local layers, and the fused kernels that are missing are off")
         vars(args).update({name: value for name, value in changes.items() if name in args})
-        return stock(args, *rest)
+        if self._announce and (notice := offers.untested_notice()):
+            say(notice)
+        result = stock(args, *rest)
+        uses_nvrx = args.async_save and getattr(args, "async_strategy", "nvrx") == "nvrx"
+        if uses_nvrx and not offers.nvrx_saves_asynchronously():
+            raise UserError("--async-save needs nvidia-resiliency-ext 0.6 or newer")
+        dataset_helpers.ensure_compiled(offers.location() / "core/datasets")
+        return result
 
     def get_gpt_layer_local_submodules(
         self, stock: Callable[..., Any], *args: Any, **kwargs: Any
@@ -150,10 +157,8 @@ class Fallbacks:
                 parts.linear_q_down_proj = parts.linear_kv_down_proj = DuplicatedLinear
         return layer
 
-    def compile_dependencies(self, stock: Callable[[], None]) -> None:
-        # The wheel has the dataset helpers built, and no Makefile for Megatron to run.
-        if importlib.util.find_spec("megatron.core.datasets.helpers_cpp") is None:
-            stock()
+    def compile_helpers(self, stock: Callable[[], None]) -> None:
+        """That has been done at start-up, and a wheel has no Makefile for Megatron to run."""
 
     def set_jit_fusion_options(self, stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         if device.has_gpu():

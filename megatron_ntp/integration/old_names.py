@@ -1,4 +1,4 @@
-"""Lets a `pretrain_gpt.py` that was written for Megatron 0.20 run on 0.21, which renamed things."""
+"""Lets an older `pretrain_gpt.py` run on a Megatron that has since renamed what it uses."""
 
 import functools
 from collections.abc import Callable
@@ -35,8 +35,8 @@ def _with_old_batch_keys(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def install() -> None:
-    if not hasattr(parallel_state, "get_hybrid_data_context_parallel_groups"):
-        groups = parallel_state.get_dynamic_data_context_parallel_groups
+    groups = getattr(parallel_state, "get_dynamic_data_context_parallel_groups", None)
+    if groups and not hasattr(parallel_state, "get_hybrid_data_context_parallel_groups"):
         parallel_state.get_hybrid_data_context_parallel_groups = groups
         share_batch = _with_old_keywords(utils.get_batch_on_this_tp_rank)
         utils.get_batch_on_this_tp_rank = _with_old_batch_keys(share_batch)

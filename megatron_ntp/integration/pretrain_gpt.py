@@ -113,7 +113,8 @@ def build_datasets(sizes: Any, vp_stage: int | None = None) -> Any:
     blend, blend_per_split = get_blend_and_blend_per_split(args)
     if not (args.mock_data or blend or blend_per_split):
         raise UserError("there is no data to train on: give --data-path or --mock-data")
-    options = {field: getattr(args, flag) for field, flag in _DATASET_OPTIONS.items()}
+    offered = GPTDatasetConfig.__dataclass_fields__
+    options = {f: getattr(args, flag) for f, flag in _DATASET_OPTIONS.items() if f in offered}
     config = GPTDatasetConfig(
         blend=blend, blend_per_split=blend_per_split, tokenizer=get_tokenizer(), **options
     )
@@ -143,7 +144,8 @@ def main(forward: Any = forward_step) -> None:
         raise UserError(f"{flag} needs Megatron-LM's own pretrain_gpt.py as this job's script")
     with rejections():
         config = pretrain_cfg_container_from_args(args, gpt_config_from_args(args))
-        config.validate()
+        if hasattr(config, "validate"):
+            config.validate()
     pretrain(config, build_datasets, ModelType.encoder_or_decoder, forward)
 
 

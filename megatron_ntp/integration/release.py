@@ -1,6 +1,7 @@
-"""Megatron's global state, read and written alike on each tested release.
+"""Megatron's global state, read and written alike wherever a release or a checkout keeps it.
 
-0.20 keeps options and progress in `args`; 0.21 has moved them to the run config and `TrainState`.
+Options and progress have been moving from `args` to the run config and `TrainState`, and the start
+of timers, writers and the tokenizer from the parser, by way of the script, into `pretrain`.
 """
 
 from collections.abc import Iterator
@@ -9,11 +10,14 @@ from typing import Any
 
 from megatron.core import num_microbatches_calculator
 from megatron.core.transformer.moe.moe_logging import destroy_moe_metrics_tracker
-from megatron.training import get_args, global_vars, training
+from megatron.training import get_args, global_vars, initialize, training
 
-from megatron_ntp.integration.seams import RELEASE
+from megatron_ntp.integration import async_saves, offers, seams
+from megatron_ntp.integration.older_loop import LOOP
 
-_IS_0_20 = RELEASE.startswith("0.20")
+_HAS_TRAIN_STATE = not seams.has_older_loop()
+_PARSER_STARTS_SERVICES = not hasattr(global_vars, "initialize_runtime_services")
+_PRETRAIN_STARTS_SERVICES = hasattr(initialize, "initialize_runtime_services")
 _PROGRESS = (
     "iteration",
     "consumed_train_samples",
@@ -23,29 +27,42 @@ _PROGRESS = (
 )
 
 
+def _state() -> dict[str, Any]:
+    if _HAS_TRAIN_STATE:
+        state = global_vars.get_train_state()
+        return vars(state) if state else {}
+    return {name: getattr(global_vars._GLOBAL_ARGS, name, 0) for name in _PROGRESS} | LOOP.progress
+
+
 def progress() -> dict[str, Any]:
-    return {name: getattr(global_vars.get_train_state(), name) for name in _PROGRESS}
+    state = _state()
+    return {name: state[name] for name in _PROGRESS}
 
 
 def iteration() -> int:
-    state = global_vars.get_train_state()
-    return state.iteration if state else 0
+    return _state().get("iteration", 0)
+
+
+def samples_seen(step_result: tuple) -> int:
+    """In the step for which `train_step` has just returned this."""
+    return step_result[8] if _HAS_TRAIN_STATE else LOOP.samples
 
 
 def note_iteration(number: int) -> None:
     """For scripts that read it on a guest, where Megatron's loop does not run."""
-    global_vars.get_train_state().iteration = get_args().curr_iteration = number
+    state = _state() if _HAS_TRAIN_STATE else LOOP.progress
+    state["iteration"] = get_args().curr_iteration = number
 
 
 def set_progress(values: dict[str, Any]) -> None:
-    state = global_vars.get_train_state()
-    vars(state).update(values)
-    if _IS_0_20:
+    (state := _state()).update(values)
+    if "resume_iteration" in state:
+        state["resume_iteration"] = values["iteration"]
+        operations = values["num_floating_point_operations_so_far"]
+        state["resume_num_floating_point_operations"] = operations
+    else:  # the loop starts from `args`
         vars(get_args()).update(values)
-    else:
-        state.resume_iteration = state.iteration
-        state.resume_num_floating_point_operations = state.num_floating_point_operations_so_far
-    num_microbatches_calculator.update_num_microbatches(state.consumed_train_samples)
+    num_microbatches_calculator.update_num_microbatches(values["consumed_train_samples"])
 
 
 def batch_calculator() -> Any:
@@ -66,22 +83,30 @@ def request_exit() -> None:
 
 def register_config(cfg: Any) -> None:
     """Do what a release expects of the script, for a script that is older than the release."""
+    async_saves.renew_own_results(get_args())
+    if _PARSER_STARTS_SERVICES:
+        return
     if global_vars._GLOBAL_RUN_CONFIG is None:
         global_vars.set_run_config(cfg)
-    if _IS_0_20 and global_vars._GLOBAL_TIMERS is None:
+    if not _PRETRAIN_STARTS_SERVICES and global_vars._GLOBAL_TIMERS is None:
         from megatron.training.argument_utils import resolve_tokenizer_vocab_size
 
         global_vars.initialize_runtime_services(get_args(), training=True)
         resolve_tokenizer_vocab_size(cfg, get_args().padded_vocab_size)
 
 
+def finalize(cfg: Any) -> None:
+    """As much checking and completing as this Megatron's run config has."""
+    if complete := getattr(cfg, "finalize", None) or getattr(cfg, "validate", None):
+        complete()
+
+
 def nominal_tokenizer(cfg: Any) -> Any:
     """Built before any layout is chosen, as the vocabulary's padding depends on the TP degree."""
-    if _IS_0_20:
-        cfg.validate()
-    else:
-        cfg.finalize()
-        global_vars._build_tokenizer(cfg, get_args())
+    finalize(cfg)
+    if global_vars._GLOBAL_TOKENIZER is None:
+        takes_config = offers.parameters(global_vars._build_tokenizer)[0] != "args"
+        global_vars._build_tokenizer(*[cfg] * takes_config, get_args())
     return global_vars.get_tokenizer()
 
 
@@ -92,7 +117,10 @@ def reuse_tokenizer(tokenizer: Any) -> Any:
 
 def enter(args: Any, cfg: Any) -> None:
     """Make `pretrain` callable again after `leave`."""
-    global_vars.set_args(args)
+    if _PARSER_STARTS_SERVICES:
+        global_vars.set_global_variables(args)
+    else:
+        global_vars.set_args(args)
     register_config(cfg)
 
 
@@ -104,6 +132,7 @@ def leave() -> None:
         wandb.finish()
     training.destroy_global_state()
     destroy_moe_metrics_tracker()
+    LOOP.progress.clear()
 
 
 @contextmanager

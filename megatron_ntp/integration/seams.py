@@ -6,30 +6,19 @@ called with the next handler's version, or Megatron's own, followed by the calle
 
 import functools
 import importlib
-import inspect
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import megatron.core
-import megatron.training
-from megatron.core.datasets.blended_megatron_dataset_builder import BlendedMegatronDatasetBuilder
-from megatron.core.models.gpt import GPTModel
+from megatron_ntp.integration import offers
 
-from megatron_ntp.errors import UserError
-from megatron_ntp.integration import old_names
-
-TESTED_RELEASES = ("0.20.1", "0.21.0")
-_OVERRIDE = "MEGATRON_NTP_ALLOW_UNTESTED"
-RELEASE = megatron.core.__version__.partition("+")[0]
+_TRAINING = "megatron.training.training"
+_COUNTS_SAMPLES = "_get_samples_seen_in_iteration"
 
 # Owner -> function -> the leading parameters that handlers rely on.
 _SEAMS = {
-    "megatron.training.training": {
+    _TRAINING: {
         "pretrain": "cfg_container",
-        "set_jit_fusion_options": "",
-        "warmup_training_kernels": "",
         "setup_model_and_optimizer": "",
         "get_megatron_optimizer": "",
         "get_optimizer_param_scheduler": "",
@@ -39,16 +28,13 @@ _SEAMS = {
         "train_step": "forward_step_func data_iterator model optimizer",
         "get_forward_backward_func": "",
         "finalize_model_grads": "model num_tokens",
-        "_get_samples_seen_in_iteration": "losses_reduced",
         "evaluate": "",
         "save_checkpoint_and_time": "iteration",
     },
     "megatron.training.arguments": {"validate_args": "args defaults"},
     "megatron.training.global_vars": {"_build_tokenizer": ""},
-    "megatron.training.initialize": {
-        "_compile_dependencies": "",
-        "init_persistent_async_worker": "rank",
-    },
+    "megatron.training.initialize": {"init_persistent_async_worker": "rank"},
+    "megatron.training.checkpointing": {"schedule_async_save": "async_request"},
     "megatron.training.datasets.data_samplers": {
         "MegatronPretrainingSampler": "total_samples consumed_samples micro_batch_size"
     },
@@ -57,6 +43,29 @@ _SEAMS = {
         "RankGenerator": "tp ep dp pp cp",
     },
     "megatron.core.models.gpt.gpt_layer_specs": {"get_gpt_layer_local_submodules": ""},
+    "megatron.core.datasets.blended_megatron_dataset_builder:BlendedMegatronDatasetBuilder": {
+        "build": "self"
+    },
+}
+# Their handlers only keep Megatron from doing something, so one that lacks them needs no patch.
+_OPTIONAL_SEAMS = {
+    _TRAINING: {"set_jit_fusion_options": "", "warmup_training_kernels": ""},
+    "megatron.core.datasets.utils": {"compile_helpers": ""},
+    "megatron.training.config:PretrainConfigContainer": {
+        "validate": "self",
+        "get_model_world_size": "self",
+    },
+}
+_NEWER_LOOP_SEAMS = {_TRAINING: {_COUNTS_SAMPLES: "losses_reduced"}}
+_OLDER_LOOP_SEAMS = {
+    _TRAINING: {
+        "train_step": "forward_step_func data_iterator model optimizer opt_param_scheduler",
+        "num_floating_point_operations": "args batch_size",
+        "training_log": "loss_dict total_loss_dict learning_rate iteration",
+        "checkpoint_and_decide_exit": (
+            "model optimizer opt_param_scheduler iteration num_floating_point_operations_so_far"
+        ),
+    }
 }
 
 _handlers: list[Any] = []
@@ -84,42 +93,64 @@ def _dispatcher(name: str, stock: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def _patch(owner: Any, name: str, parameters: str) -> None:
-    stock, expected = getattr(owner, name, None), parameters.split()
-    found = list(inspect.signature(stock).parameters)[: len(expected)] if stock else None
-    if stock is None or found != expected:
-        raise UserError(
-            f"megatron-core {RELEASE} does not fit megatron-ntp: it expects "
-            f"{owner.__name__}.{name}({', '.join([*expected, '...'])})"
-        )
-    setattr(owner, name, _dispatcher(name, stock))
+def has_older_loop() -> bool:
+    """Whether it has no `TrainState`. See `older_loop`."""
+    return not offers.has("megatron.training.global_vars", "get_train_state")
 
 
-def require_tested_release() -> None:
-    if RELEASE not in TESTED_RELEASES and os.environ.get(_OVERRIDE) != "1":
-        raise UserError(
-            f"megatron-core {RELEASE} has not been tested with megatron-ntp. Install "
-            f"{' or '.join(TESTED_RELEASES)}, or set {_OVERRIDE}=1 to try it all the same."
-        )
+def _seams_to_patch() -> dict[tuple[str, str], list[str]]:
+    tables = _SEAMS, _OPTIONAL_SEAMS, _OLDER_LOOP_SEAMS if has_older_loop() else _NEWER_LOOP_SEAMS
+    return {
+        (owner, name): parameters.split()
+        for table in tables
+        for owner, functions in table.items()
+        for name, parameters in functions.items()
+        if table is not _OPTIONAL_SEAMS or hasattr(offers.find(owner), name)
+    }
+
+
+def _fits(owner: str, name: str, parameters: list[str]) -> bool:
+    stock = getattr(offers.find(owner), name, None)
+    return callable(stock) and offers.parameters(stock)[: len(parameters)] == parameters
+
+
+def _needed_to_start_again() -> dict[str, str]:
+    """What `release.enter` calls, which depends on who starts the timers, writers and tokenizer."""
+    owner = "megatron.training.global_vars"
+    if not offers.has(owner, "initialize_runtime_services"):
+        return {owner: "set_global_variables"}
+    needed = {owner: "_GLOBAL_RUN_CONFIG set_run_config"}
+    return needed | {"megatron.training.argument_utils": "resolve_tokenizer_vocab_size"}
 
 
 @functools.cache
 def install() -> None:
-    require_tested_release()
-    old_names.install()
-    for module, functions in _SEAMS.items():
-        for name, parameters in functions.items():
-            _patch(importlib.import_module(module), name, parameters)
-    megatron.training.pretrain = megatron.training.training.pretrain
+    """Patches nothing unless Megatron has all that NTP needs; else it names all that is missing."""
+    offers.import_megatron()
+    seams = _seams_to_patch()
+    misfits = [
+        f"{offers.dotted(*place)}({', '.join([*parameters, '...'])})"
+        for place, parameters in seams.items()
+        if not _fits(*place, parameters)
+    ]
+    lacks = offers.missing(offers.NEEDED) + offers.missing(_needed_to_start_again())
+    offers.refuse(misfits + lacks + offers.missing_flags())
 
-    _patch(BlendedMegatronDatasetBuilder, "build", "self")
-    container = importlib.import_module("megatron.training.config").PretrainConfigContainer
-    _patch(container, "validate", "self")
-    if hasattr(container, "get_model_world_size"):  # 0.20 keeps this in `args` instead
-        _patch(container, "get_model_world_size", "self")
+    importlib.import_module("megatron_ntp.integration.old_names").install()
+    for path, name in seams:
+        owner = offers.find(path)
+        setattr(owner, name, _dispatcher(name, getattr(owner, name)))
+    training = offers.find(_TRAINING)
+    offers.find("megatron.training").pretrain = training.pretrain
+    if has_older_loop():
+        from megatron_ntp.integration import older_loop
+
+        setattr(training, _COUNTS_SAMPLES, _dispatcher(_COUNTS_SAMPLES, older_loop.nominal_samples))
+        _handlers.insert(0, older_loop.LOOP)
     # Scripts and builders import the class itself, so it has to choose its own subclass.
     new_model = _dispatcher("new_model", object.__new__)
-    GPTModel.__new__ = staticmethod(lambda cls, *args, **kwargs: new_model(cls))
+    model = offers.find("megatron.core.models.gpt:GPTModel")
+    model.__new__ = staticmethod(lambda cls, *args, **kwargs: new_model(cls))
 
 
 def supply_adam(adam: type) -> None:
@@ -135,7 +166,7 @@ def supply_adam(adam: type) -> None:
 def supply_down_projection(layer: type) -> None:
     """Have latent attention accept `layer`, in the place of one that needs Transformer Engine."""
     attention: Any = importlib.import_module("megatron.core.transformer.multi_latent_attention")
-    attention.Linear = attention.Linear or layer
+    attention.Linear = getattr(attention, "Linear", None) or layer
     attention.QuantizedTensor = getattr(attention, "QuantizedTensor", None) or ()  # for isinstance
 
 

@@ -1,7 +1,10 @@
 """Checkpoints pass both ways between NTP and stock Megatron, and planned exits save one."""
 
+import os
 import signal
 import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -55,6 +58,15 @@ def test_a_kill_during_an_async_save_then_another_save(jobs, tmp_path):
     assert blamed(job) == [0]
     assert saved_iteration(tmp_path / "saved") == 6
     assert_same_curve(jobs.run(DP2, where, ntp=False), jobs.stock(DP2), first=6)
+
+
+def test_a_worker_that_is_ended_in_mid_save_has_let_go_of_the_trainers_tensors(tmp_path):
+    script = Path(__file__).with_name("abandoned_save.py")
+    env = os.environ | other_release("nvrx-0.7")
+    subprocess.run([sys.executable, script], cwd=tmp_path, env=env, check=True, timeout=200)
+    assert {path.name for path in tmp_path.iterdir()} == {
+        f"{worker} {stage}" for worker in ("plain", "caching") for stage in ("writing", "released")
+    }
 
 
 def test_a_kill_in_the_middle_of_a_save_leaves_the_last_checkpoint_whole(jobs, tmp_path):

@@ -113,19 +113,16 @@ def test_a_script_with_its_own_model_provider(jobs, release):
     assert_same_curve(job, jobs.stock(spec, env=env))
 
 
-def test_an_untested_megatron_gets_a_clear_message(jobs, tmp_path):
-    source = Path(other_release("megatron-0.20")["PYTHONPATH"].split(os.pathsep)[0])
-    shutil.copytree(source / "megatron", tmp_path / "future" / "megatron")
-    with open(tmp_path / "future/megatron/core/package_info.py", "a") as file:
-        file.write('\n__version__ = "0.99.0"\n')
-    job = jobs.start(SMALL, env={"PYTHONPATH": str(tmp_path / "future")})
-    assert job.wait() == [2]
-    assert "megatron-core 0.99.0 has not been tested" in job.stderr.splitlines()[-1]
+@pytest.fixture
+def script():
+    """Without a megatron/ folder beside it, it runs on the installed release."""
+    directory = os.environ.get("MEGATRON_LM", ROOT.parent / "shared/data/megatron-lm")
+    if not (path := Path(directory, "pretrain_gpt.py")).exists():
+        pytest.skip("needs ../shared/data/megatron-lm, or MEGATRON_LM set to a checkout")
+    return str(path)
 
 
-@pytest.mark.skipif("MEGATRON_LM" not in os.environ, reason="set MEGATRON_LM to a checkout")
-def test_megatron_lms_own_script(jobs, text):
-    script = f"{os.environ['MEGATRON_LM']}/pretrain_gpt.py"
+def test_megatron_lms_own_script(jobs, text, script):
     flags = f"{OVERLAPPED} --sequence-parallel --eval-iters 1 --eval-interval 5"
     spec = Spec(4, 2, 12, flags, data=text, script=script)
     job = jobs.start(spec, "--ntp-domain-size 4 --ntp-inject-fault 5@10")
@@ -136,7 +133,6 @@ def test_megatron_lms_own_script(jobs, text):
     assert_same_curve(job, jobs.stock(spec))
 
 
-@pytest.mark.skipif("MEGATRON_LM" not in os.environ, reason="set MEGATRON_LM to a checkout")
 @pytest.mark.parametrize(
     "spec",
     [
@@ -145,8 +141,8 @@ def test_megatron_lms_own_script(jobs, text):
     ],
     ids=["DeepSeek, split", "packed"],
 )
-def test_megatron_lms_own_script_with_experts(jobs, text, spec):
-    spec = spec.but(OVERLAPPED, data=text, script=f"{os.environ['MEGATRON_LM']}/pretrain_gpt.py")
+def test_megatron_lms_own_script_with_experts(jobs, text, script, spec):
+    spec = spec.but(OVERLAPPED, data=text, script=script)
     assert_same_curve(survive(jobs, spec, victim=0), jobs.stock(spec))
 
 
