@@ -148,10 +148,8 @@ class Aborter:
             self._is_closed = True  # or a late abort would hit the next epoch's groups
         self._calls.put(None)
         groups, self._standalone_groups = self._groups(), []
-        c10d = dist.distributed_c10d
         if dist.is_initialized():
-            # An orderly shutdown of NCCL groups would talk to their peers.
-            c10d._abort_process_group() if device.has_gpu() else dist.destroy_process_group()
+            dist.destroy_process_group()
         # An interrupted `init_process_group` has used up a name, and peers must agree on names.
-        c10d._world.group_count = 0
+        dist.distributed_c10d._world.group_count = 0
         return groups

@@ -22,6 +22,7 @@ _CANNOT_TIME_OUT = (
     "recv",
     "recv_anysource",
     "reduce_scatter",
+    "reduce_scatter_single_coalesced",
     "reduce_scatter_tensor_coalesced",
 )
 
@@ -63,8 +64,11 @@ def make_waits_abortable() -> None:
         return aborter.wait_for(partial(stock, work, *args, **kwargs))
 
     for name in _CANNOT_TIME_OUT:
-        setattr(groups, name, noting(getattr(groups, name)))
-    groups._reduce_scatter_base = lambda *args: _ReduceScatter(*args)
+        if hasattr(groups, name):
+            setattr(groups, name, noting(getattr(groups, name)))
+    for name in ("_reduce_scatter_base", "reduce_scatter_single"):
+        if hasattr(groups, name):
+            setattr(groups, name, lambda *args: _ReduceScatter(*args))
     c10d.Work.wait = wait
 
 

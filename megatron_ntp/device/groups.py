@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from megatron_ntp import device
-from megatron_ntp.device import gloo, nccl
+from megatron_ntp.device import gloo, nccl, nccl2
 
 type Messages = Mapping[int, torch.Tensor]
 """By peer."""
@@ -26,7 +26,8 @@ def standalone_group(store: dist.Store, rank: int, size: int, timeout: timedelta
     if device.has_gpu():
         options = c10d.ProcessGroupNCCL.Options()
         options._timeout = timeout
-        kind, backend = "NCCL", c10d.ProcessGroupNCCL(store, rank, size, options)
+        make = nccl2.lazy_backend if nccl2.is_in_use() else c10d.ProcessGroupNCCL
+        kind, backend = "NCCL", make(store, rank, size, options)
     else:
         kind, backend = "GLOO", c10d.ProcessGroupGloo(store, rank, size, timeout)
     group = c10d.ProcessGroup(store, rank, size)

@@ -5,6 +5,7 @@ helper thread makes that use. And it raises nothing: what was in flight ends wit
 nothing starts after an abort, and a barrier, behind which Megatron publishes a save, counts heads.
 """
 
+import random
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -17,12 +18,16 @@ import torch
 import torch.distributed as dist
 
 from megatron_ntp import device
+from megatron_ntp.device import nccl2
 from megatron_ntp.device.abort import Aborter
 
 COLLECTIVES = (
     "_allgather_base _reduce_scatter_base allgather allgather_coalesced "
     "allgather_into_tensor_coalesced allreduce allreduce_coalesced alltoall alltoall_base barrier "
-    "broadcast gather recv_anysource reduce reduce_scatter reduce_scatter_tensor_coalesced scatter"
+    "broadcast gather recv_anysource reduce reduce_scatter reduce_scatter_tensor_coalesced scatter "
+    # Only in newer releases of PyTorch:
+    "all_gather_single all_gather_single_coalesced all_to_all_single gather_into_tensor "
+    "gather_single reduce_scatter_single reduce_scatter_single_coalesced"
 )
 
 type _Method = Callable[..., Any]
@@ -37,6 +42,8 @@ class _Uses:
     pairs: set[int] = field(default_factory=set)
     """Outside a batch, sends and receives have a communicator for each peer."""
     barriers: int = 0
+    is_aborted: bool = False
+    abort_lock: threading.Lock = field(default_factory=threading.Lock)
 
 
 class _Guard:
@@ -49,7 +56,7 @@ class _Guard:
 
     def _uses_of(self, group: Any) -> _Uses:
         if (uses := self._uses.get(group)) is None:
-            uses = self._uses[group] = _Uses(is_nccl=group.name() == "nccl")
+            uses = self._uses.setdefault(group, _Uses(is_nccl=group.name() == "nccl"))
         return uses
 
     def _first_use(self, aborter: Aborter, group: Any, call: Callable[[], Any]) -> Any:
@@ -107,7 +114,9 @@ class _Guard:
         if peer in uses.pairs:
             return call()
         uses.pairs.add(peer)
-        return self._first_use(aborter, group, call)
+        # A helper that never returns must not keep the model alive, through autograd's graph.
+        detached = [tensor.detach() for tensor in tensors]
+        return self._first_use(aborter, group, partial(stock, group, detached, peer, tag))
 
     def start_batch(self, aborter: Aborter, stock: _Method, group: Any, where: Any) -> None:
         self._prepare(aborter, group)
@@ -120,13 +129,15 @@ class _Guard:
 
     def barrier(self, aborter: Aborter, stock: _Method, group: Any, opts: Any = None) -> Any:
         uses = self._prepare(aborter, group)
-        if not uses.is_nccl or opts is None or opts.asyncOp:
+        if not uses.is_nccl or getattr(opts, "asyncOp", True):
             return self.collective(aborter, stock, group, opts or dist.BarrierOptions())
-        # A peer's abort can release this rank too, before it has heard of any fault.
+        # A peer's abort can release this rank too, before it has heard of any fault. It then sums
+        # what earlier operations left in NCCL's buffers, which must not add up to these tickets.
         uses.barriers += 1
-        tickets = torch.full([1], uses.barriers, device=device.current())
+        ticket = random.Random(uses.barriers).getrandbits(40)
+        tickets = torch.full([1], ticket, device=device.current())
         self._allreduce(group, [tickets]).wait()
-        is_whole = tickets.item() == uses.barriers * group.size()
+        is_whole = tickets.item() == ticket * group.size()
         aborter.check()
         if not is_whole:
             raise dist.DistBackendError("an NCCL barrier ended before all its ranks had come")
@@ -137,6 +148,19 @@ class _Guard:
             return aborter.wait_for(partial(stock, work, *args, **kw))
         aborter.check()
         return stock(work, *args, **kw)  # which only orders the calling thread's stream
+
+    def abort(self, stock: _Method, group: Any) -> None:
+        uses = self._uses_of(group)
+        with uses.abort_lock:  # or a helper's abort and the epoch's may free one communicator twice
+            uses.is_aborted = True
+            if uses.is_nccl and nccl2.is_in_use():
+                nccl2.revoke(group)
+            stock(group)
+
+    def shutdown(self, stock: _Method, group: Any) -> None:
+        """It would wait for peers, on a communicator that was made too late for the abort."""
+        if not ((uses := self._uses_of(group)).is_nccl and uses.is_aborted):
+            stock(group)
 
 
 def _route(owner: type, name: str, guarded: _Method) -> None:
@@ -150,9 +174,17 @@ def _route(owner: type, name: str, guarded: _Method) -> None:
     setattr(owner, name, call)
 
 
+def _route_always(owner: type, name: str, guarded: _Method) -> None:
+    stock = getattr(owner, name)
+    setattr(owner, name, lambda group: guarded(stock, group))
+
+
 def make_abortable() -> None:
+    if nccl2.is_in_use():
+        nccl2.make_groups_lazy()
     guard = _Guard(dist.ProcessGroup)
-    methods: dict[str, _Method] = dict.fromkeys(COLLECTIVES.split(), guard.collective)
+    collectives = [name for name in COLLECTIVES.split() if hasattr(dist.ProcessGroup, name)]
+    methods: dict[str, _Method] = dict.fromkeys(collectives, guard.collective)
     methods |= {
         "send": guard.transfer,
         "recv": guard.transfer,
@@ -162,4 +194,6 @@ def make_abortable() -> None:
     }
     for name, guarded in methods.items():
         _route(dist.ProcessGroup, name, guarded)
+    _route_always(dist.ProcessGroup, "abort", guard.abort)
+    _route_always(dist.ProcessGroup, "shutdown", guard.shutdown)
     _route(dist.Work, "wait", guard.wait)

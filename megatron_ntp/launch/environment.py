@@ -15,6 +15,8 @@ _SURVIVAL = {
     "TORCH_NCCL_USE_COMM_NONBLOCKING": "0",
     # After an error the watchdog sleeps four times this long, and a group's destructor joins it.
     "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "0",
+    # PyTorch's old NCCL backend, in the releases that have both.
+    "TORCH_DIST_USE_NCCL2": "0",
     "NCCL_NVLS_ENABLE": "0",
 }
 _OLD_SPELLINGS = ("NCCL_ASYNC_ERROR_HANDLING", "NCCL_BLOCKING_WAIT")
