@@ -1,6 +1,6 @@
 PYTHON := .venv/bin/python
 
-.PHONY: setup demo test test-all lint bench
+.PHONY: setup setup-tests demo test test-all lint bench
 
 setup: .venv/installed
 
@@ -8,14 +8,21 @@ setup: .venv/installed
 	scripts/setup_venv.sh
 	touch $@
 
+# A second PyTorch, of 5 GB, which only tests need.
+setup-tests: .venv/other/torch-newest/installed
+
+.venv/other/torch-newest/installed: requirements-newest-torch.txt | setup
+	scripts/setup_venv.sh newest-torch
+	touch $@
+
 # make demo TEXT=book.txt trains on a file of your own.
 demo: setup
 	$(PYTHON) scripts/demo.py $(if $(TEXT),--text "$(TEXT)")
 
-test: setup
+test: setup-tests
 	$(PYTHON) -m pytest $(ARGS)
 
-test-all: setup
+test-all: setup-tests
 	$(PYTHON) -m pytest -m "" $(ARGS)
 
 lint: setup

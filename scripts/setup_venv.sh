@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Creates .venv with the tested versions of everything. $PYTHON chooses the interpreter.
+# With the argument newest-torch, adds that release to a .venv that is there.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -29,11 +30,19 @@ if [ ! -x .venv/bin/python ]; then
 fi
 
 install() { .venv/bin/python -m pip install --quiet --disable-pip-version-check "$@"; }
+# Another tested release, which tests put on PYTHONPATH.
+other() { install --no-deps --upgrade --target ".venv/other/$1" "${@:2}"; }
+
+if [ "${1:-}" = newest-torch ]; then
+  rm -rf .venv/other/torch-newest
+  other torch-newest --no-compile -r requirements-newest-torch.txt
+  exit
+fi
+
 install -r requirements.txt
 install --no-deps --editable .
 
-# The other tested releases, which tests put on PYTHONPATH. NVRx 0.7.1 is built for glibc 2.39;
-# the parts that Megatron and NTP use are pure Python, so any glibc will do here.
-other() { install --no-deps --upgrade --target ".venv/other/$1" "${@:2}"; }
 other megatron-0.20 megatron-core==0.20.1
+# NVRx 0.7.1 is built for glibc 2.39; the parts that Megatron and NTP use are pure Python, so any
+# glibc will do here.
 other nvrx-0.7 --only-binary=:all: --platform "manylinux_2_39_$(uname -m)" nvidia-resiliency-ext==0.7.1
