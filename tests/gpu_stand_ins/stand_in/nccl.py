@@ -250,6 +250,13 @@ _HANDED_OVER = (
     "broadcast gather recv reduce reduce_scatter reduce_scatter_tensor_coalesced scatter send "
     "shutdown"
 )
+_NEWER_NAMES = {
+    "all_gather_single": "_allgather_base",
+    "all_gather_single_coalesced": "allgather_into_tensor_coalesced",
+    "all_to_all_single": "alltoall_base",
+    "reduce_scatter_single": "_reduce_scatter_base",
+    "reduce_scatter_single_coalesced": "reduce_scatter_tensor_coalesced",
+}
 
 
 def _hand_over(name, method):
@@ -283,6 +290,8 @@ def install():
 
     for name in _HANDED_OVER.split():
         _hand_over(name, getattr(ProcessGroupNCCL, name))
+    for name in _NEWER_NAMES.keys() & dir(dist.ProcessGroup):
+        _hand_over(name, getattr(ProcessGroupNCCL, _NEWER_NAMES[name]))
     _hand_over("_get_backend", lambda backend, device: backend)
     _hand_over("name", lambda backend: "nccl")
     dist.ProcessGroup._register_backend, dist.Work.wait = register_backend, wait_for
