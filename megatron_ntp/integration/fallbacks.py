@@ -160,6 +160,13 @@ class Fallbacks:
     def compile_helpers(self, stock: Callable[[], None]) -> None:
         """That has been done at start-up, and a wheel has no Makefile for Megatron to run."""
 
+    def set_main_param_and_optimizer_states(
+        self, stock: Callable[..., None], *args: Any, **kwargs: Any
+    ) -> None:
+        """Some commits cannot load fp32 weights, as their shards are views that track gradients."""
+        with torch.no_grad():
+            stock(*args, **kwargs)
+
     def set_jit_fusion_options(self, stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         if device.has_gpu():
             stock(*args, **kwargs)

@@ -36,6 +36,7 @@ NEEDED = {
     "megatron.core.distributed.param_and_grad_buffer:_ParamAndGradBuffer": (
         "buckets data_parallel_group"
     ),
+    "megatron.core.fp8_utils": "get_fp8_recipe",
     "megatron.core.models.backends": "WrappedTorchNorm",
     "megatron.core.models.gpt:GPTModel": "compute_language_model_loss",
     "megatron.core.num_microbatches_calculator": (
@@ -51,14 +52,18 @@ NEEDED = {
         "_copy_main_params_to_model_params"
     ),
     "megatron.core.parallel_state": (
-        "get_context_parallel_group get_data_parallel_world_size "
+        "get_amax_reduction_group get_context_parallel_group get_data_parallel_world_size "
         "get_expert_model_parallel_world_size get_expert_tensor_parallel_world_size "
-        "get_pipeline_model_parallel_rank get_tensor_model_parallel_group "
+        "get_pipeline_model_parallel_group get_pipeline_model_parallel_rank "
+        "get_tensor_model_parallel_group "
         "get_tensor_model_parallel_rank get_tensor_model_parallel_world_size "
         "is_pipeline_last_stage set_tensor_model_parallel_rank"
     ),
     "megatron.core.pipeline_parallel": "get_forward_backward_func",
-    "megatron.core.tensor_parallel": "ColumnParallelLinear RowParallelLinear",
+    "megatron.core.tensor_parallel": (
+        "ColumnParallelLinear RowParallelLinear gather_from_sequence_parallel_region "
+        "get_cuda_rng_tracker"
+    ),
     "megatron.core.transformer.attention:SelfAttention": (
         "core_attention get_query_key_value_tensors hidden_size_per_attention_head k_layernorm "
         "linear_proj linear_qkv q_layernorm"

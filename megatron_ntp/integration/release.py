@@ -61,7 +61,9 @@ def set_progress(values: dict[str, Any]) -> None:
         operations = values["num_floating_point_operations_so_far"]
         state["resume_num_floating_point_operations"] = operations
     else:  # the loop starts from `args`
-        vars(get_args()).update(values)
+        vars(args := get_args()).update(values)
+        if args.train_iters is None:  # on a guest: it comes with the schedule, from --train-samples
+            training.update_train_iters(args)
     num_microbatches_calculator.update_num_microbatches(values["consumed_train_samples"])
 
 

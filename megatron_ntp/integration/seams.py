@@ -47,10 +47,13 @@ _SEAMS = {
         "build": "self"
     },
 }
-# Their handlers only keep Megatron from doing something, so one that lacks them needs no patch.
+# Their handlers only skip or mend what these do, so a Megatron that lacks them needs no patch.
 _OPTIONAL_SEAMS = {
     _TRAINING: {"set_jit_fusion_options": "", "warmup_training_kernels": ""},
     "megatron.core.datasets.utils": {"compile_helpers": ""},
+    "megatron.core.optimizer.distrib_optimizer:DistributedOptimizer": {
+        "_set_main_param_and_optimizer_states": "self"
+    },
     "megatron.training.config:PretrainConfigContainer": {
         "validate": "self",
         "get_model_world_size": "self",
@@ -115,12 +118,17 @@ def _fits(owner: str, name: str, parameters: list[str]) -> bool:
 
 
 def _needed_to_start_again() -> dict[str, str]:
-    """What `release.enter` calls, which depends on who starts the timers, writers and tokenizer."""
+    """What `release` calls, which depends on who starts the timers, writers and tokenizer."""
     owner = "megatron.training.global_vars"
-    if not offers.has(owner, "initialize_runtime_services"):
-        return {owner: "set_global_variables"}
-    needed = {owner: "_GLOBAL_RUN_CONFIG set_run_config"}
-    return needed | {"megatron.training.argument_utils": "resolve_tokenizer_vocab_size"}
+    if offers.has("megatron.training.initialize", "initialize_runtime_services"):
+        return {owner: "_GLOBAL_RUN_CONFIG set_run_config"}
+    if offers.has(owner, "initialize_runtime_services"):
+        return {
+            owner: "_GLOBAL_RUN_CONFIG set_run_config",
+            "megatron.training.argument_utils": "resolve_tokenizer_vocab_size",
+            _TRAINING: "update_train_iters",
+        }
+    return {owner: "set_global_variables", _TRAINING: "update_train_iters"}
 
 
 @functools.cache

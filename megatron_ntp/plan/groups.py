@@ -22,3 +22,7 @@ class RaggedRanks:
         for rank, place in enumerate(self._places):
             groups[tuple(at for axis, at in place.items() if axis not in varying)].append(rank)
         return list(groups.values())
+
+    def get_gtp_ranks(self, size: int) -> list[list[int]]:
+        """Some versions ask for the groups that shard a weight further. Each is a single rank."""
+        return self.get_ranks("gtp_remat")

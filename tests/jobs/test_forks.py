@@ -119,7 +119,9 @@ def test_start_up_looks_for_every_name_that_the_package_takes_from_megatron():
         "StepBatchsizeNumMicroBatchesCalculator",
         "get_train_state",
         "initialize_runtime_services",
+        "resolve_tokenizer_vocab_size",
         "set_global_variables",
+        "update_train_iters",
     }
     used = {place for path in files for place in imported_from_megatron(path)}
     assert ("megatron.training.initialize", "_set_random_seed") in used
