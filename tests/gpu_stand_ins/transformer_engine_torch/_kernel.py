@@ -1,0 +1,55 @@
+"""What all the kernels share."""
+
+import functools
+
+import torch
+
+KERNELS = {}
+
+
+def kernel(function):
+    """Exports a function that autograd does not see, as it does not see compiled code."""
+
+    @functools.wraps(function)
+    def call(*args, **kwargs):
+        if not torch.is_grad_enabled():
+            return function(*args, **kwargs)
+        with torch.no_grad():
+            return function(*args, **kwargs)
+
+    KERNELS[function.__name__] = call
+    return call
+
+
+def lacking(what):
+    return NotImplementedError(f"the stand-in for transformer_engine_torch lacks {what}")
+
+
+def refuse(**options):
+    for name, is_used in options.items():
+        if is_used:
+            raise lacking(name)
+
+
+def check(condition, message):
+    if not condition:
+        raise RuntimeError(message)
+
+
+def check_dense(*tensors):
+    """The real kernel would read the wrong elements, and say nothing."""
+    for tensor in tensors:
+        check(tensor.is_contiguous(), "the kernel takes its tensors' memory to be contiguous")
+
+
+def write(target, values):
+    """Through a pointer: the version that autograd checks stays as it is."""
+    check_dense(target)
+    target.data.copy_(values if values.shape == target.shape else values.reshape(target.shape))
+    return target
+
+
+def matrix(tensor):
+    if tensor.dim() == 2:
+        return tensor
+    return tensor.flatten(0, -2) if tensor.dim() > 2 else tensor.view(1, -1)
