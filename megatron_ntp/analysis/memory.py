@@ -14,7 +14,9 @@ def _layer_bytes(job: Job, team: Team, sparse: bool) -> float:
     model, share, size = job.model, job.model.share(team.degree), job.model.value_bytes
     # Inputs of two norms and two blocks, and two dropout masks; latents before and after a norm.
     own = (4 * size + 2 * model.hidden_dropout) * model.hidden + 2 * size * sum(model.latents or ())
-    per_token = size * model.head_width(share.heads + share.kv_heads)
+    # KV heads are repeated inside the part that selective recomputation runs again.
+    kv_heads = share.kv_heads if job.recompute == "selective" else share.attended_kv_heads
+    per_token = size * model.head_width(share.heads + kv_heads)
     per_token += size * (2 + model.gated) * (share.shared_ffn if sparse else share.ffn)
     if not model.fused_attention and job.recompute != "selective":
         per_token += (size + (1 + size) * model.attention_dropout) * share.heads * model.sequence

@@ -21,6 +21,8 @@ class Share(NamedTuple):
     ffn: int
     shared_ffn: int
     vocab: int
+    attended_kv_heads: int = 0
+    """Attention needs as many query heads for each, so an uneven share repeats its KV heads."""
 
 
 class Latents(NamedTuple):
@@ -52,6 +54,7 @@ def _widest_share(whole: Share, degree: int) -> Share:
         columns(whole.ffn),
         columns(whole.shared_ffn),
         split.vocab_slice_size(whole.vocab, degree),
+        max(len(share.kv_index()) for share in heads),
     )
 
 

@@ -32,11 +32,16 @@ class Timing:
     def _core_attention(self) -> Passes:
         job, model, gpu, share = self._job, self._model, self._gpu, self._share
         compute = gpu.attention(self._tokens * model.sequence * share.heads)
+        if share.attended_kv_heads > share.kv_heads:
+            # Keys and values are copied for attention, and the copies' gradients summed.
+            width = model.head_width(share.kv_heads + share.attended_kv_heads)
+            repeat = gpu.stream(model.value_bytes * self._tokens * width, 2)
+            compute = total(compute, Passes(repeat, repeat))
         if job.cp == 1:
             return compute
         # Keys and values go round the CP ring behind attention, and their gradients with them.
         size, steps = model.value_bytes * self._tokens, job.cp - 1
-        keys = size * model.head_width(share.kv_heads)
+        keys = size * model.head_width(share.attended_kv_heads)
         ring = gpu.ring(keys * job.cp, job.cp, job.tp, pooled=False)
         # Each step's partial result is read and merged into the running one.
         output, gradients = (

@@ -7,6 +7,7 @@ from megatron_ntp.analysis.cost import CostModel, estimate_loss
 from megatron_ntp.analysis.hardware import GIB, load_hardware
 from megatron_ntp.analysis.job import Job
 from megatron_ntp.analysis.job_config import load_config
+from megatron_ntp.analysis.memory import activation_bytes
 from megatron_ntp.errors import UserError
 from scripts import validate_cost_model as published
 
@@ -117,3 +118,16 @@ def test_a_bad_hardware_file_is_named(tmp_path, text, message):
     (tmp_path / "gpu.yaml").write_text(text)
     with pytest.raises(UserError, match=message):
         load_hardware(str(tmp_path / "gpu.yaml"))
+
+
+@pytest.mark.parametrize(("recompute", "stored"), [(None, 9), ("selective", 2)])
+def test_a_guest_stores_the_kv_heads_that_attention_repeats(llama, recompute, stored):
+    # At TP7, a rank's 9 query heads are split 7 + 2 over two groups, so each needs its own copy.
+    def activations(groups):
+        flags = {"num_query_groups": groups, "recompute_granularity": recompute}
+        job = Job.from_flags(llama | flags | {"num_layers_per_virtual_pipeline_stage": None}, 1024)
+        return job, activation_bytes(job, job.whole._replace(degree=7, guest=True))
+
+    (job, grouped), (_, one_kv_head) = activations(8), activations(1)
+    a_head = 2 * 128 * 2 * job.tokens(7) * job.model.layers  # keys and values, in bf16
+    assert grouped - one_kv_head == (stored - 1) * a_head

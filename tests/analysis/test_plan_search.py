@@ -47,9 +47,13 @@ def test_pruning_finds_what_simulating_everything_finds(configs):
     assert [plan.tokens_per_second for plan in ranking.best(candidates, 3)] == everything[:-4:-1]
 
 
-def test_failures_change_the_winner(cli, configs):
+def test_failures_change_the_winner(cli, configs, tmp_path):
+    hardware = tmp_path / "gpu.yaml"
+    hardware.write_text("{base: h100, memory-gib: 82}")  # so that TP4 has room to shrink
+
     def winner(rate):
         sets = ["--set", f"failures.per-gpu-day={rate}", "--top", 1, "--keep", "recompute"]
+        sets += ["--set", f"hardware={hardware}"]
         return cli("plan", configs / "llama3-70b.yaml", *sets, "--keep", "cp", "--json")["plans"][0]
 
     calm, stormy = winner(0), winner(4.74e-4)
