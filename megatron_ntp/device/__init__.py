@@ -2,14 +2,15 @@
 
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor, Future
 from contextlib import contextmanager
 from functools import cache
 from typing import Any, Self
 
 import torch
-import torch.distributed as dist
 
+from megatron_ntp.device import nvml
 from megatron_ntp.errors import UserError
 
 
@@ -27,17 +28,50 @@ def backend() -> str:
     return "nccl" if has_gpu() else "gloo"
 
 
-def select(local_rank: int) -> None:
-    """Bind the calling thread to a GPU. Slurm may have left it only its own."""
-    if not has_gpu():
+def _uuid(ordinal: int) -> str:
+    return f"GPU-{torch.cuda.get_device_properties(ordinal).uuid}"
+
+
+def visible() -> list[str]:
+    """The UUIDs of this process's GPUs, in CUDA's order, which need not be NVML's."""
+    return list(map(_uuid, range(torch.cuda.device_count()))) if has_gpu() else []
+
+
+def _own(local_rank: int, at_launch: Sequence[str], among: Sequence[str]) -> str:
+    if (own := at_launch[local_rank % len(at_launch)]) not in among:
+        raise DeviceError(f"its GPU, {own}, is no longer on the bus")
+    return own
+
+
+def hide_lost_gpus(local_rank: int, at_launch: Sequence[str]) -> None:
+    """Call this before CUDA starts. It shows CUDA what is left of the GPUs `at_launch`.
+
+    Indices shift when a GPU is lost, and CUDA reads no further than the first name that it cannot
+    find. The rank's peers stay visible, as NCCL reaches them over NVLink.
+    """
+    reachable = nvml.reachable_gpus()
+    left = [gpu for gpu in at_launch if gpu in reachable]
+    _own(local_rank, at_launch, left)
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(left)
+
+
+def select(local_rank: int, at_launch: Sequence[str] = ()) -> None:
+    """Bind the calling thread to a GPU. Slurm may have left it only its own.
+
+    `at_launch` is what was `visible` to the node's first rank, if this one starts later.
+    """
+    if not (at_launch or has_gpu()):
         return
-    gpus, ranks = torch.cuda.device_count(), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    gpus, ranks = visible(), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    at_launch = at_launch or gpus
     if os.environ.get("MEGATRON_NTP_SHARE_GPUS") == "1":
         # For tests: NCCL accepts two ranks on one GPU only if it takes them for two machines.
         os.environ["NCCL_HOSTID"] = f"megatron-ntp-{os.getpid()}"
-    elif ranks > gpus:
-        raise UserError(f"--nproc-per-node is {ranks}, but this node has {gpus} GPUs")
-    torch.cuda.set_device(local_rank % gpus)
+    elif ranks > len(at_launch):
+        raise UserError(f"--nproc-per-node is {ranks}, but this node has {len(at_launch)} GPUs")
+    ordinal = gpus.index(_own(local_rank, at_launch, gpus))
+    torch.cuda.set_device(ordinal)
+    os.environ["LOCAL_RANK"] = str(ordinal)  # Megatron and users' scripts take it for the device
 
 
 def current() -> torch.device:
@@ -45,41 +79,29 @@ def current() -> torch.device:
 
 
 def uuid() -> str | None:
-    return f"GPU-{torch.cuda.get_device_properties(current()).uuid}" if has_gpu() else None
-
-
-def is_device_error(error: BaseException) -> bool:
-    return isinstance(error, DeviceError | torch.AcceleratorError) or any(
-        sign in str(error) for sign in ("CUDA error", "uncorrectable ECC", "NVLink error")
-    )
-
-
-def is_communication_error(error: BaseException) -> bool:
-    return isinstance(error, dist.DistError | ConnectionError | TimeoutError) or any(
-        library in str(error) for library in ("gloo", "Gloo", "NCCL")
-    )
+    return _uuid(torch.cuda.current_device()) if has_gpu() else None
 
 
 class SideStream:
-    """Runs a thread's copies beside the training stream."""
+    """Runs copies beside training, after all that the training thread has queued so far."""
 
-    def __init__(self) -> None:
-        self._stream = torch.cuda.Stream() if has_gpu() else None
+    def __init__(self, helper: Executor) -> None:
+        self._helper, self._stream = helper, torch.cuda.Stream() if has_gpu() else None
 
-    def follow_training(self) -> None:
-        """Start later work only after all that the calling thread has queued."""
-        if self._stream:
-            self._stream.wait_stream(torch.cuda.current_stream())
+    def run(self, copy: Callable[[], None]) -> Future[None]:
+        if (stream := self._stream) is None:
+            return self._helper.submit(copy)
+        # Queued by the helper, they could land behind a later collective that waits for a peer.
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            copy()
+        copied = stream.record_event()
 
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        """Work queued inside the block has finished when the block ends."""
-        if self._stream is None:
-            yield
-            return
-        with torch.cuda.device(self._stream.device), torch.cuda.stream(self._stream):
-            yield
-        self._stream.synchronize()
+        def wait() -> None:
+            with torch.cuda.device(stream.device):
+                copied.synchronize()
+
+        return self._helper.submit(wait)
 
 
 class Lap:

@@ -11,6 +11,7 @@ from nvidia_resiliency_ext.shared_utils.health_check import GPUHealthCheck
 
 from megatron_ntp import device
 from megatron_ntp.control.power.nvml import NvmlPower
+from megatron_ntp.device.nvml import nvlink_domain, reachable_gpus
 
 STRAGGLER_SCORE = 0.75
 """NVRx's default threshold for a GPU's speed against its own best."""
@@ -21,8 +22,8 @@ _PROBE_SIZE = 4096
 class _OneGpu:
     """NVML as it would be on a node with only this GPU. NVRx 0.4 checks all that it is shown."""
 
-    def __init__(self, nvml: Any, uuid: str) -> None:
-        self._nvml, self._uuid = nvml, uuid
+    def __init__(self, nvml: Any, handle: Any) -> None:
+        self._nvml, self._handle = nvml, handle
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._nvml, name)
@@ -31,16 +32,17 @@ class _OneGpu:
         return 1
 
     def nvmlDeviceGetHandleByIndex(self, index: int) -> Any:
-        return self._nvml.nvmlDeviceGetHandleByUUID(self._uuid)
+        return self._handle
 
 
 class GpuHealth:
     def __init__(self, uuid: str) -> None:
+        self._handle = reachable_gpus().get(uuid)
+        if self._handle is None:
+            raise device.DeviceError(f"NVML cannot reach its GPU, {uuid}")
         self._check = GPUHealthCheck()
         self._nvml = self._check.pynvml
-        self._check.pynvml = _OneGpu(self._nvml, uuid)
-        self._nvml.nvmlInit()
-        self._handle = self._nvml.nvmlDeviceGetHandleByUUID(uuid)
+        self._check.pynvml = _OneGpu(self._nvml, self._handle)
         self._links_at_start = self._active_links()
 
     def _active_links(self) -> set[int]:
@@ -59,16 +61,7 @@ class GpuHealth:
         return None
 
     def domain(self) -> str | None:
-        """The multi-node NVLink domain, as in an NVL72 rack, if the GPU is in one."""
-        nvml = self._nvml
-        with suppress(nvml.NVMLError):
-            fabric = nvml.c_nvmlGpuFabricInfo_t()
-            nvml.nvmlDeviceGetGpuFabricInfo(self._handle, nvml.byref(fabric))
-            cluster = bytes(fabric.clusterUuid)
-            # An HGX board has a fabric too, with a cluster id of zero.
-            if fabric.state == nvml.NVML_GPU_FABRIC_STATE_COMPLETED and any(cluster):
-                return f"{cluster.hex()}/{fabric.cliqueId}"
-        return None
+        return nvlink_domain(self._handle)
 
 
 def time_matrix_product() -> float:

@@ -2,10 +2,9 @@
 
 import traceback
 
-import torch
 from torch.distributed.checkpoint import CheckpointException
 
-from megatron_ntp import device
+from megatron_ntp.device import failures
 from megatron_ntp.errors import UserError
 from megatron_ntp.recovery.store import MirrorError
 
@@ -24,13 +23,13 @@ def trouble_report(error: BaseException) -> dict[str, str]:
         return {"kind": "user", "text": text, "details": ""}
     if isinstance(error, MirrorError):
         kind = "mirror"
-    elif isinstance(error, torch.OutOfMemoryError | MemoryError):
+    elif failures.is_out_of_memory(error):
         kind = "memory"
-    elif device.is_device_error(error):
+    elif failures.is_device_error(error):
         kind = "device"
     elif "found NaN" in text or "found Inf" in text:
         kind = "nan"
-    elif device.is_communication_error(error):
+    elif failures.is_communication_error(error):
         kind = "communication"
     else:
         kind = "error"

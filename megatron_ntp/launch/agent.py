@@ -13,6 +13,7 @@ from megatron_ntp.console import say
 from megatron_ntp.control import wire
 from megatron_ntp.control.wire import Message
 from megatron_ntp.errors import UserError
+from megatron_ntp.launch import output, slurm
 from megatron_ntp.launch.flags import Launch
 from megatron_ntp.launch.power import GuardianLink
 from megatron_ntp.launch.ranks import Ranks
@@ -22,6 +23,7 @@ from megatron_ntp.recovery.store import MirrorStore
 
 _FAREWELL_SECONDS = 2.0
 """How long a terminated agent waits for the coordinator to log it and tell the others."""
+_TOLD_TO_LATECOMERS = {"stop", "commit", "exit_signal", "exit", "output"}
 
 
 class Agent:
@@ -52,6 +54,14 @@ class Agent:
         self._committed: Message | None = None
         self._snapshots: Counter[tuple[int, int]] = Counter()
         self._socket = str(private_dir / "agent")
+        self._log_dir = log_dir
+        self._gpus: list[str] = []
+        """As CUDA listed them for the first rank. They say which is whose after one is lost."""
+        self.lost_coordinator_at: float | None = None
+
+    @property
+    def ended_the_job(self) -> bool:
+        return self._uplink.is_coordinator and "exit" in self._latest
 
     async def run(self) -> int:
         loop = asyncio.get_running_loop()
@@ -74,7 +84,7 @@ class Agent:
             for task in tasks:
                 task.cancel()
             await asyncio.gather(self._power.close(), self._ranks.close())
-            await self._uplink.close()
+            await self._uplink.close(leaves_last=self.ended_the_job and slurm.is_task())
 
     async def _conclude(self, end: Message) -> int:
         self._ranks.end_job()
@@ -138,6 +148,7 @@ class Agent:
         return {
             "rank": rank,
             "env": {name: str(value) for name, value in env.items()},
+            "gpus": self._gpus,
             "script": launch.script,
             "is_module": launch.is_module,
             "arguments": launch.arguments,
@@ -177,10 +188,30 @@ class Agent:
             elif self._ended.done():
                 await asyncio.Future()
             elif self._config.enabled:
+                self._do_without_srun()
                 await self._uplink.fail_over(self._remember)
                 self._power.report_again()
             else:
                 raise UserError("node 0 is gone, and the job runs without --enable-ntp")
+
+    def _do_without_srun(self) -> None:
+        """`srun` carries all output, and runs on the machine of the first coordinator."""
+        if self.lost_coordinator_at is not None:
+            return
+        self.lost_coordinator_at = time.time()
+        if slurm.is_task() and output.is_relayed():
+            path = self._log_dir.absolute() / f"output-{self._uplink.node}.log"
+            if self._uplink.node == 1:
+                say(f"srun may be lost with node 0; output goes on in {path.parent}/output-*.log")
+            output.append_to(str(path))
+            self._tell_ranks({"type": "output", "path": str(path)})
+
+    def _tell_ranks(self, message: Message) -> None:
+        self._latest[message["type"]] = message
+        line = wire.encode_message(message)
+        for link in self._links.values():
+            if not link.is_closing():
+                link.write(line)
 
     def _from_coordinator(self, message: Message) -> None:
         kind = message["type"]
@@ -194,13 +225,9 @@ class Agent:
             return self._power.set_limits(message["watts"])
         if kind in ("stop", "exit"):
             self._power.set_limits([])
-        self._latest[kind] = message
+        self._tell_ranks(message)
         if kind in ("begin", "commit"):
             self._note_committed(message)
-        line = wire.encode_message(message)
-        for link in self._links.values():
-            if not link.is_closing():
-                link.write(line)
         if kind == "exit":
             self._end(message)
 
@@ -241,7 +268,7 @@ class Agent:
                 if message["type"] == "hello":
                     pid = message["pid"]
                     self._links[pid] = writer
-                    for kind in self._latest.keys() & {"stop", "commit", "exit_signal", "exit"}:
+                    for kind in self._latest.keys() & _TOLD_TO_LATECOMERS:
                         writer.write(wire.encode_message(self._latest[kind]))
                 else:
                     self._from_rank(message, message.get("pid", pid))
@@ -254,6 +281,8 @@ class Agent:
             self._drills.remove(tuple(message["drill"]))  # type: ignore[arg-type]
         elif self._ranks.is_gone(pid):
             return  # whatever an evicted process still says counts for nothing
+        elif kind == "gpus":
+            self._gpus = self._gpus or message["uuids"]
         elif kind == "silent":
             seconds = message["seconds"]
             self._ranks.lose(rank, f"no heartbeat for {seconds:.0f} s", time.time() - seconds)
@@ -267,4 +296,6 @@ class Agent:
             if kind == "ready":
                 self._joined.add(pid)
                 self._power.rank_is_ready(rank, message["gpu"])
+            elif kind == "trouble" and message["kind"] == "device" and pid not in self._joined:
+                say(f"rank {rank} cannot start: {message['text']}")
             self._uplink.send(kind, **message)

@@ -59,4 +59,7 @@ def main(argv: list[str]) -> int:
         agent = Agent(
             launch, config, parent_of_ranks, log_dir, Path(private_dir), exit_signal, launched
         )
-        return asyncio.run(agent.run())
+        status = asyncio.run(agent.run())
+    if agent.ended_the_job and config.enabled and launch.nodes > 1 and slurm.is_task():
+        slurm.end_abandoned_allocation(os.environ, agent.lost_coordinator_at)
+    return status

@@ -1,12 +1,29 @@
-"""Warns of `srun` settings under which the loss of one node ends the whole job."""
+"""What Slurm needs so that a job outlives a node: `srun`'s settings, and an end without `srun`."""
 
 import argparse
+import os
 import re
 import subprocess
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 import psutil
+
+from megatron_ntp.console import say
+
+_POLL_SECONDS = 3.0
+
+
+def is_task() -> bool:
+    return "SLURM_SRUN_COMM_PORT" in os.environ
+
+
+def _ask(*command: str) -> str:
+    """Empty if there is no answer. Many containers lack Slurm's commands."""
+    with suppress(OSError, subprocess.TimeoutExpired):
+        return subprocess.run(command, capture_output=True, text=True, timeout=10).stdout
+    return ""
 
 
 def _srun_arguments(port: int) -> Sequence[str] | None:
@@ -20,11 +37,7 @@ def _srun_arguments(port: int) -> Sequence[str] | None:
 
 
 def _site_defaults() -> dict[str, str]:
-    with suppress(OSError, subprocess.TimeoutExpired):
-        command = ["scontrol", "show", "config"]
-        shown = subprocess.run(command, capture_output=True, text=True, timeout=10).stdout
-        return dict(re.findall(r"^(\w+)\s+= (\d+)", shown, re.MULTILINE))
-    return {}
+    return dict(re.findall(r"^(\w+)\s+= (\d+)", _ask("scontrol", "show", "config"), re.MULTILINE))
 
 
 def deadly_settings(
@@ -53,3 +66,44 @@ def warnings(env: Mapping[str, str]) -> list[str]:
         return []
     flags = " ".join(deadly_settings(arguments, env, _site_defaults()))
     return [f"warning: if a node is lost, srun will end the others; give it {flags}"] * bool(flags)
+
+
+def _has_lost_its_script(job_id: str, env: Mapping[str, str], node_0_lost_at: float | None) -> bool:
+    """Only Slurm can tell a lost machine from a lost agent, and it takes its time."""
+    deadline = 0.0
+    if node_0_lost_at is not None:
+        deadline = node_0_lost_at + 2 * int(_site_defaults().get("SlurmdTimeout", 0))
+    while True:
+        job = dict(re.findall(r"(?<!\S)(\w+)=(\S*)", _ask("scontrol", "show", "job", job_id)))
+        if not job and node_0_lost_at is not None:
+            say(f"scontrol does not answer; if job {job_id} has lost its batch script, scancel it")
+        # Slurm ends a pre-empted job itself, and cancelling it would keep it from being requeued.
+        is_left_to_us = job.get("JobState") == "RUNNING" and job.get("PreemptTime") in (
+            None,
+            "None",
+        )
+        if (
+            not is_left_to_us
+            or job["BatchFlag"] == "0"
+            or job["BatchHost"] == env["SLURMD_NODENAME"]
+        ):
+            return False
+        hosts = _ask("scontrol", "show", "hostnames", job["NodeList"]).split()
+        if hosts and job["BatchHost"] not in hosts:
+            return True
+        if time.time() > deadline:
+            return False
+        time.sleep(_POLL_SECONDS)
+
+
+def end_abandoned_allocation(env: Mapping[str, str], node_0_lost_at: float | None) -> None:
+    """Under `--no-kill`, a job whose batch script's node is lost idles until its time limit."""
+    job_id = env["SLURM_JOB_ID"]
+    if not _has_lost_its_script(job_id, env, node_0_lost_at):
+        return
+    steps = _ask("squeue", "--noheader", "--steps", f"--jobs={job_id}", "--format=%i").split()
+    names = {step.rpartition(".")[2] for step in steps}
+    if names - {"batch", "extern"} != {env["SLURM_STEP_ID"]}:
+        return say(f"job {job_id} has lost its batch script; scancel it when its other steps end")
+    say(f"job {job_id} has lost its batch script; cancelling it to free its nodes")
+    _ask("scancel", job_id)

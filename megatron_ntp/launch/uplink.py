@@ -179,10 +179,14 @@ class Uplink:
                     listener.close()
             suspect = term
 
-    async def close(self) -> None:
+    async def close(self, leaves_last: bool = False) -> None:
         if self._writer:
             self._writer.close()
-        if self._server:
-            await self._server.wait_for_agents_to_leave()
+        while self._server:
+            # The server's own patience is short, and ranks may have much of their script left.
+            with suppress(TimeoutError):
+                async with asyncio.timeout(wire.HANDSHAKE_SECONDS / 2 if leaves_last else None):
+                    await self._server.wait_for_agents_to_leave()
+                break
         for task in self._serving:
             task.cancel()

@@ -17,6 +17,7 @@ from megatron_ntp.config import Drill, NtpConfig, Parser
 from megatron_ntp.control.link import Link
 from megatron_ntp.errors import EpochAborted, UserError
 from megatron_ntp.integration.quiet import quietly
+from megatron_ntp.launch import output
 from megatron_ntp.launch.zygote import JOB_SIGNALS
 
 _OWN_SCRIPT = "megatron_ntp.integration.pretrain_gpt"
@@ -41,8 +42,12 @@ def _run_script(request: dict[str, Any], arguments: list[str]) -> None:
 
 
 def _train(request: dict[str, Any], link: Link) -> None:
-    import_everything()
     from megatron_ntp import device
+
+    local_rank, gpus_at_launch = int(os.environ["LOCAL_RANK"]), request["gpus"]
+    if gpus_at_launch:
+        device.hide_lost_gpus(local_rank, gpus_at_launch)
+    import_everything()  # which may start CUDA
     from megatron_ntp.device import groups
     from megatron_ntp.integration import seams
     from megatron_ntp.integration.arguments import ArgumentChecks
@@ -52,7 +57,8 @@ def _train(request: dict[str, Any], link: Link) -> None:
     from megatron_ntp.launch.monitor import watch_this_rank
 
     config, arguments = NtpConfig.split_from(request["arguments"])
-    device.select(int(os.environ["LOCAL_RANK"]))
+    device.select(local_rank, gpus_at_launch)
+    link.send("gpus", uuids=device.visible())
     if config.enabled:
         groups.make_abortable()
         watch_this_rank(request["monitor"], config.hang_timeout)
@@ -83,6 +89,7 @@ def main(request: dict[str, Any]) -> int:
     if os.environ["RANK"] != "0":
         warnings.simplefilter("ignore")
     link = Link(request["socket"], request["rank"])
+    output.follow_agent(link)
     try:
         _train(request, link)
     except EpochAborted:

@@ -1,7 +1,9 @@
 """Jobs under a real Slurm and a real mpirun, both on loopback."""
 
 import os
+import re
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -52,21 +54,59 @@ def slurm_env(cluster):
     return {"SLURM_CONF": str(cluster / "slurm.conf")}
 
 
-def sbatch(cluster, run_dir, flags):
-    log = f"--output={run_dir}/ntp/stderr --open-mode=append"
-    command = (
-        f"sbatch --wait {log} configs/tiny.sbatch {run_dir} {FLAGS} --train-iters 5000 {flags}"
-    )
+def sbatch(cluster, run_dir, flags, options=""):
+    options += f" --wait --output={run_dir}/ntp/stderr --open-mode=append"
+    command = f"sbatch {options} configs/tiny.sbatch {run_dir} {FLAGS} --train-iters 5000 {flags}"
     return Submitted(run_dir / "ntp", command.split(), slurm_env(cluster) | {"RESPAWN_AFTER": "1"})
 
 
 def power_off(cluster, job, node, rank):
-    """Ends the node's slurmd, and the step daemon that `rank` descends from with all below it."""
-    step = next(p for p in psutil.Process(job.pid(rank)).parents() if p.name() == "slurmstepd")
+    """Ends the node's slurmd, the step that `rank` is part of, and any batch script there."""
+
+    def daemon_above(process):
+        return next(parent for parent in process.parents() if parent.name() == "slurmstepd")
+
+    steps = [daemon_above(psutil.Process(job.pid(rank)))]
+    spool = f"{cluster}/spool-{node}/"
+    for script in psutil.process_iter(["cmdline"]):
+        if spool in " ".join(script.info["cmdline"] or ()):
+            steps.append(daemon_above(script))
     slurmd = psutil.Process(int((cluster / f"slurmd-{node}.pid").read_text()))
-    for process in [slurmd, step, *step.children(recursive=True)]:
-        with suppress(psutil.NoSuchProcess):
-            process.kill()
+    processes = [slurmd, *steps, *(p for step in steps for p in step.children(recursive=True))]
+    # None may live to report another's death. Children go first, as orphans would be woken.
+    for number, order in ((signal.SIGSTOP, processes), (signal.SIGKILL, processes[::-1])):
+        for process in order:
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+
+
+def test_the_job_outlives_its_batch_script_keeps_its_output_and_frees_its_nodes(cluster, tmp_path):
+    env = os.environ | slurm_env(cluster)
+
+    def ask(command):
+        return subprocess.run(command.split(), env=env, capture_output=True, text=True).stdout
+
+    def output():
+        return "".join(path.read_text() for path in job.log_dir.glob("output-*.log"))
+
+    flags = "--global-batch-size 4 --ntp-hang-timeout 10"
+    with sbatch(cluster, tmp_path, flags, "--nodes=2") as job:
+        job.wait_for_step(2)
+        job_id = job.events("job_started")[0]["job_id"]
+        power_off(cluster, job, "n1", rank=0)
+        job.wait_until(lambda: job.events("reconfigured"), timeout=60)
+        step = job.wait_for_step(job.wait_for_step() + 3)
+        job.wait_until(lambda: re.search(rf"iteration +{step}/.*lm loss", output()), timeout=10)
+        assert "megatron-ntp: lost ranks [0, 1]" in output()
+        # Training ends before Slurm has given the node up.
+        agent = psutil.Process(job.pid(2)).parent().parent()
+        agent.terminate()
+        job.wait_until(lambda: job.events("finished"))
+        ask("scontrol update nodename=n1 state=down reason=off")
+        job.wait_until(lambda: not ask(f"squeue --noheader --jobs={job_id}"), timeout=30)
+    assert "JobState=CANCELLED" in ask(f"scontrol show job {job_id}")
+    assert column(job, "hosts", "fault") == [["n1", "n1"]]
+    assert job.events("checkpoint")
 
 
 def test_a_killed_rank_a_killed_node_a_pre_emption_and_a_second_job(cluster, jobs, tmp_path):

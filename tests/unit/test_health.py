@@ -1,64 +1,84 @@
-"""NVRx's real health check, over nvidia-ml-py with stand-ins for its calls into the driver."""
+"""NVRx's real health check and the real nvidia-ml-py, over a stand-in for the driver's library."""
 
-from types import SimpleNamespace
+import os
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
 
 import pynvml
 import pytest
 
+from harness import other_release
+from megatron_ntp.device import DeviceError
 from megatron_ntp.device.health import GpuHealth, Straggling
+from tests.gpu_stand_ins.stand_in import nvml
+
+MINE, OTHER = nvml.uuid_of(1), nvml.uuid_of(0)
 
 
 @pytest.fixture
-def gpus(monkeypatch):
-    gpus = {
-        uuid: SimpleNamespace(action=0, links=[1, 1, 0, 1], cluster=0) for uuid in ("mine", "other")
-    }
-
-    def link_state(gpu, link):
-        if link >= len(gpu.links):
-            raise pynvml.NVMLError(pynvml.NVML_ERROR_INVALID_ARGUMENT)
-        return gpu.links[link]
-
-    def fabric_info(gpu, reference):
-        fabric = reference._obj
-        fabric.state, fabric.cliqueId = pynvml.NVML_GPU_FABRIC_STATE_COMPLETED, 7
-        fabric.clusterUuid[15] = gpu.cluster
-
-    for name, function in {
-        "nvmlInit": lambda: None,
-        "nvmlShutdown": lambda: None,
-        "nvmlSystemGetDriverVersion": lambda: "580.65",
-        "nvmlDeviceGetCount": lambda: len(gpus),
-        "nvmlDeviceGetHandleByIndex": lambda index: list(gpus.values())[index],
-        "nvmlDeviceGetHandleByUUID": gpus.get,
-        "nvmlDeviceGetFieldValues": lambda gpu, fields: [
-            SimpleNamespace(nvmlReturn=0, value=SimpleNamespace(uiVal=gpu.action))
-        ],
-        "nvmlDeviceGetNvLinkState": link_state,
-        "nvmlDeviceGetGpuFabricInfo": fabric_info,
-    }.items():
-        monkeypatch.setattr(pynvml, name, function)
-    return gpus
+def change(monkeypatch, tmp_path):
+    monkeypatch.setenv("AS_ON_GPU_DEVICES", "2")
+    monkeypatch.setenv("AS_ON_GPU_STATE", str(tmp_path / "gpus"))
+    nvml.install(pynvml, monkeypatch.setattr)
+    return partial(nvml.change, tmp_path / "gpus")
 
 
-def test_only_the_gpu_that_needs_a_reset_is_sick(gpus):
-    mine, other = GpuHealth("mine"), GpuHealth("other")
-    gpus["other"].action = pynvml.NVML_GPU_RECOVERY_ACTION_GPU_RESET
+@pytest.mark.parametrize(
+    "fault", [{"recovery_action": pynvml.NVML_GPU_RECOVERY_ACTION_GPU_RESET}, {"bus": "lost"}]
+)
+def test_only_the_gpu_with_the_fault_is_sick(change, fault):
+    mine, other = GpuHealth(MINE), GpuHealth(OTHER)
+    change(0, **fault)
     assert mine.problem() is None
+    assert GpuHealth(MINE).problem() is None
     assert other.problem() == "its GPU fails NVRx's health check"
 
 
-def test_a_link_that_goes_down_counts_and_one_that_was_never_up_does_not(gpus):
-    health = GpuHealth("mine")
+def test_a_gpu_that_is_lost_already_is_a_device_error(change):
+    change(1, bus="lost")
+    with pytest.raises(DeviceError, match=MINE):
+        GpuHealth(MINE)
+
+
+def test_a_link_that_goes_down_counts_and_one_that_was_never_up_does_not(change):
+    change(1, links=[1, 1, 0, 1])
+    health = GpuHealth(MINE)
     assert health.problem() is None
-    gpus["mine"].links[3] = 0
+    change(1, links=[1, 1, 0, 0])
     assert health.problem() == "its GPU's NVLink 3 is down"
 
 
-def test_a_rack_is_a_domain_and_a_single_board_is_not(gpus):
-    gpus["mine"].cluster = 5
-    assert GpuHealth("mine").domain() == f"{5:032x}/7"
-    assert GpuHealth("other").domain() is None
+@pytest.mark.parametrize("fault", [{"fabric_state": 2}, {"fabric_status": nvml.UNKNOWN}])
+def test_a_gpu_that_has_not_joined_its_rack_has_no_domain(change, fault):
+    change(1, cluster=5, clique=7)
+    assert GpuHealth(MINE).domain() == f"{5:032x}/7"
+    change(1, **fault)
+    assert GpuHealth(MINE).domain() is None
+
+
+@pytest.mark.parametrize("release", ["nvml-12.575.51", "nvml-13.590.48", None])
+def test_a_rack_is_a_domain_and_a_single_board_is_not(change, release):
+    change(1, cluster=5, clique=7)
+    program = """
+import pynvml
+from tests.gpu_stand_ins.stand_in import nvml
+from megatron_ntp.device.health import GpuHealth
+nvml.install(pynvml)
+for health in map(GpuHealth, nvml.uuids()):
+    print(health.domain(), health.problem())
+print(pynvml.__file__)
+"""
+    env = other_release(release) if release else {}
+    *found, library = subprocess.check_output(
+        [sys.executable, "-c", program],
+        env=os.environ | env,
+        cwd=Path(__file__).parents[2],
+        text=True,
+    ).splitlines()
+    assert found == ["None None", f"{5:032x}/7 None"]
+    assert library.startswith(env.get("PYTHONPATH", sys.prefix))
 
 
 def test_a_gpu_is_a_straggler_only_when_it_stays_slow():

@@ -142,3 +142,32 @@ def test_the_log_goes_on_after_a_cut_line_and_lists_hosts_to_exclude(tmp_path, c
     assert json.loads((tmp_path / "events.jsonl").read_text().splitlines()[-1])["loss"] is None
     assert cli.main(["exclude", str(tmp_path)]) == 0
     assert capsys.readouterr().out == "a,c\n"
+
+
+@pytest.mark.parametrize(
+    ("changes", "steps", "is_cancelled"),
+    [
+        ("", "7.batch 7.extern 7.0", True),
+        ("NodeList=n1,n2,n3", "7.batch 7.0", False),  # only its agent died
+        ("BatchFlag=0", "7.0", False),
+        ("PreemptTime=2025-01-01T10:00:00", "7.batch 7.0", False),
+        ("JobState=COMPLETING", "7.batch 7.0", False),
+        ("", "7.batch 7.0 7.1", False),
+    ],
+)
+def test_only_an_allocation_that_nothing_else_will_end_is_cancelled(
+    monkeypatch, changes, steps, is_cancelled
+):
+    job = f"JobId=7 JobState=RUNNING BatchFlag=1\n   NodeList=n2,n3 BatchHost=n1 {changes}"
+    asked = []
+
+    def ask(*command):
+        asked.append(command)
+        if "hostnames" in command:
+            return command[-1].replace(",", "\n")
+        return steps if command[0] == "squeue" else job
+
+    monkeypatch.setattr(slurm, "_ask", ask)
+    env = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURMD_NODENAME": "n2"}
+    slurm.end_abandoned_allocation(env, node_0_lost_at=0.0)
+    assert (("scancel", "7") in asked) == is_cancelled

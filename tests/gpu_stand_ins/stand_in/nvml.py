@@ -184,6 +184,8 @@ class Library:
 
     @_Exported(c_char_p, c_void_p)
     def nvmlDeviceGetHandleByUUID(self, name, handle):
+        for other in _counted():
+            _reachable(other)  # nvml.h: this call fails if *any* GPU has fallen off the bus
         if not (gpu := next((gpu for gpu in _counted() if gpu["uuid"].encode() == name), None)):
             raise _Refusal(NOT_FOUND)
         _write(handle, "P", _reachable(gpu)["slot"] + 1)

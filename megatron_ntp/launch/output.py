@@ -1,0 +1,31 @@
+"""Moves a node's output to a file, for when whatever was reading it may be gone."""
+
+import os
+import stat
+import threading
+from contextlib import suppress
+
+from megatron_ntp.control.link import Link
+
+_STREAMS = (1, 2)
+
+
+def is_relayed() -> bool:
+    """Whether another process carries the output on. With a file for each task, none does."""
+    return any(not stat.S_ISREG(os.fstat(stream).st_mode) for stream in _STREAMS)
+
+
+def append_to(path: str) -> None:
+    with suppress(OSError), open(path, "ab") as file:  # a full disk must not end the job
+        for stream in _STREAMS:
+            os.dup2(file.fileno(), stream)
+
+
+def follow_agent(link: Link) -> None:
+    """In a rank: write wherever the agent does."""
+
+    def follow() -> None:
+        link.wait(lambda: link.latest("output"))
+        append_to((link.latest("output") or {})["path"])
+
+    threading.Thread(target=follow, name="ntp-output", daemon=True).start()
