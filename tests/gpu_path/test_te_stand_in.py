@@ -172,6 +172,37 @@ def triton_kernels(te):
         assert_agree(back, x * routes.sum(1, keepdim=True), [x], tolerance)
 
 
+@check
+def the_fused_router_is_megatrons_unfused_one(te):
+    from megatron.core.transformer.moe import moe_utils
+
+    logits, tokens = leaf(6, 8), torch.randint(5, (8,))
+    deepseek = {"num_groups": 2, "group_topk": 1, "scaling_factor": 2.5}
+    deepseek |= {"score_function": "sigmoid", "expert_bias": torch.rand(8)}
+    for options in ({}, {"use_pre_softmax": True}, deepseek):
+        route = moe_utils.topk_routing_with_score_function
+        assert_agree(*(route(logits, 2, fused=f, **options)[0] for f in (True, False)), [logits])
+
+    def loss(fused):
+        _, scores = moe_utils.compute_routing_scores_for_aux_loss(logits, 2, "sigmoid", fused)
+        return moe_utils.switch_load_balancing_loss_func(scores, tokens, 6, 2, 8, 0.1, fused)
+
+    assert_agree(loss(True), loss(False), [logits])
+
+
+@check
+def the_rng_tracker_keeps_its_streams_apart(te):
+    tracker = te.distributed.CudaRNGStatesTracker()
+    tracker.add("own", 7)
+    inside, outside = [], []
+    for _ in range(2):
+        with tracker.fork("own"):
+            inside.append(torch.rand(1))
+        outside.append(torch.rand(1))
+    for seed, drawn in ((7, inside), (0, outside)):
+        assert torch.equal(torch.cat(drawn), torch.rand(2, generator=torch.manual_seed(seed)))
+
+
 def recipes():
     from transformer_engine.common import recipe
 

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections import defaultdict
 from types import ModuleType
 
 from stand_in import triton
@@ -56,7 +57,17 @@ def _claim_cuda():
     torch.Tensor.is_cuda = property(is_cuda)
 
 
+def _allow_swapped_states(distributed):
+    import torch
+
+    from stand_in.generator import SwappableGenerator
+
+    generator = SwappableGenerator()
+    torch.cuda.default_generators = defaultdict(lambda: generator)
+
+
 def install():
     triton.install()
     before_import("transformer_engine.common", lambda: os.environ.update({_BUILDING: "1"}))
     after_import("transformer_engine.common", _use_stand_in)
+    after_import("transformer_engine.pytorch.distributed", _allow_swapped_states)

@@ -1,4 +1,4 @@
-"""fp8 with one scale for each tensor, delayed or current. PyTorch's float8 types do the rounding."""
+"""fp8 with one scale for each tensor, delayed or current. PyTorch's float8 types round."""
 
 import torch
 import torch.distributed as dist

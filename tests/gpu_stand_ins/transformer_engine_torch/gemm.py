@@ -10,7 +10,7 @@ _UNSUPPORTED = "cuBLAS Error: the requested functionality is not supported"
 
 
 def _operand(tensor, name, along_rows):
-    """The values in fp32, and their type. `along_rows`: the product sums over the last dimension."""
+    """The values in fp32, and their type. `along_rows`: the last dimension is summed over."""
     if not fp8.is_fp8(tensor):
         check_dense(tensor)
         return tensor.float(), tensor.dtype
@@ -38,7 +38,7 @@ def _check_supported(a_type, b_type, out_type, depth, width):
 
 
 def _product(a, transa, b, transb, out_type, bias, grad):
-    """Returns the product in fp32, the bias's gradient if it is asked for, and the result's type."""
+    """Returns the product in fp32, the bias's gradient if asked for, and the result's type."""
     (a, a_type), (b, b_type) = _operand(a, "A", transa), _operand(b, "B", not transb)
     check(not (transa and transb), "TT layout not allowed.")
     out_type = out_type or a_type
