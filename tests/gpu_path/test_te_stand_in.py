@@ -9,6 +9,7 @@ import subprocess
 import sys
 import traceback
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -160,16 +161,33 @@ def norms_and_scaling_of_lists(te):
 
 
 @check
-def triton_kernels(te):
+def cross_entropy(te):
     logits, labels = leaf(2, 2, 24), torch.randint(24, (2, 2))
     plain = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none")
     assert_agree(te.parallel_cross_entropy(logits.clone(), labels), plain, [logits])
-    for dtype, tolerance in ((torch.float32, 1e-5), (torch.bfloat16, 1e-2)):
-        x, routes = leaf(3, 8, dtype=dtype), torch.tensor([[1, 0], [1, 1], [0, 1]]).bool()
-        sent, rows = te.moe_permute(x, routes, 4)
-        assert torch.equal(sent, x[[0, 1, 1, 2]])
-        back = te.moe_unpermute(sent, rows, restore_shape=x.shape)
-        assert_agree(back, x * routes.sum(1, keepdim=True), [x], tolerance)
+
+
+@check
+def permutation_is_that_of_tes_triton_kernels(te):
+    launchers = te.permutation.triton_permutation
+    x, probs = leaf(3, 8), leaf(3, 2)
+    routes = torch.tensor([[1, 0], [1, 1], [0, 1]]).bool()
+
+    def round_trip():
+        sent, weights, rows = te.moe_permute_with_probs(x, probs, routes, 4)
+        sizes, order = torch.tensor([1, 2, 1]), torch.tensor([2, 0, 1])
+        sent, weights = te.moe_sort_chunks_by_index_with_probs(sent, weights, sizes, order)
+        return te.moe_unpermute(sent * weights[:, None], rows, probs, x.shape)
+
+    def outcome():
+        y = round_trip()
+        return y, *torch.autograd.grad(y.square().sum(), [x, probs])
+
+    ours = outcome()
+    originals = {k: f.in_triton for k, f in vars(launchers).items() if hasattr(f, "in_triton")}
+    assert len(originals) == 6
+    with mock.patch.multiple(launchers, **originals):
+        torch.testing.assert_close(ours, outcome())
 
 
 @check

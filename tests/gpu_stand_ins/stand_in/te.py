@@ -66,8 +66,20 @@ def _allow_swapped_states(distributed):
     torch.cuda.default_generators = defaultdict(lambda: generator)
 
 
+def _permute_in_torch(launchers):
+    import torch
+
+    from stand_in.permutation import KERNELS
+
+    for kernel in KERNELS:
+        replacement = torch.no_grad()(kernel)
+        replacement.in_triton = getattr(launchers, kernel.__name__)
+        setattr(launchers, kernel.__name__, replacement)
+
+
 def install():
     triton.install()
     before_import("transformer_engine.common", lambda: os.environ.update({_BUILDING: "1"}))
     after_import("transformer_engine.common", _use_stand_in)
     after_import("transformer_engine.pytorch.distributed", _allow_swapped_states)
+    after_import("transformer_engine.pytorch.triton.permutation", _permute_in_torch)

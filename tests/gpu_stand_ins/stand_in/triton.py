@@ -1,5 +1,6 @@
 """Runs Triton's kernels, unchanged, in its interpreter."""
 
+import dataclasses
 import os
 
 from stand_in.hooks import after_import, before_import
@@ -27,7 +28,30 @@ def _allow_loop_bounds(interpreter):
     interpreter._patch_lang_tensor = with_index
 
 
+def _skip_needless_work(interpreter):
+    builder = interpreter.interpreter_builder
+    # These checks of each integer operation only ever fire in Triton's debug mode.
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+    patch, patched = interpreter._patch_lang, set()
+    launch = interpreter.GridExecutor.__call__
+
+    def patch_once(function):
+        """A kernel's helpers would patch the language again at each call, which is slow."""
+        module = function.__globals__["__name__"]
+        if module not in patched:
+            patched.add(module)
+            return patch(function)
+        return None
+
+    def launch_afresh(*args, **kwargs):
+        patched.clear()
+        return launch(*args, **kwargs)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
+
+
 def install():
     before_import("triton", lambda: os.environ.update(TRITON_INTERPRET="1"))
     after_import("triton.runtime.autotuner", _keep_one_tuning)
     after_import("triton.runtime.interpreter", _allow_loop_bounds)
+    after_import("triton.runtime.interpreter", _skip_needless_work)
