@@ -49,7 +49,7 @@ def test_pruning_finds_what_simulating_everything_finds(configs):
 
 def test_failures_change_the_winner(cli, configs, tmp_path):
     hardware = tmp_path / "gpu.yaml"
-    hardware.write_text("{base: h100, memory-gib: 82}")  # so that TP4 has room to shrink
+    hardware.write_text("{base: h100, memory-gib: 84}")  # so that TP4 has room to shrink
 
     def winner(rate):
         sets = ["--set", f"failures.per-gpu-day={rate}", "--top", 1, "--keep", "recompute"]
