@@ -31,6 +31,10 @@ class Incident:
     def of_kind(self, kind: str) -> list[Message]:
         return [trouble for trouble in self.troubles if trouble["kind"] == kind]
 
+    def could_have_caused(self, kind: str) -> bool:
+        """A rank can get garbage from a peer's abort before it hears of the stop itself."""
+        return kind == "error" or (kind == "nan" and not self.of_kind("nan"))
+
 
 @dataclass
 class Verdict:

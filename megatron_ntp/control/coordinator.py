@@ -109,7 +109,7 @@ class Coordinator:
             self._begin_when_gathered()
         elif is_the_jobs_own or not self.config.enabled:
             self.fail(message["text"], message["details"], 2 if kind == "user" else 1)
-        else:
+        elif not (self.incident and self.incident.could_have_caused(kind)):
             self.interrupt(self.clock()).troubles.append(message)
             if kind == "mirror":
                 self.ledger.committed = None
@@ -157,7 +157,8 @@ class Coordinator:
 
     def _on_snapshot(self, message: Message) -> None:
         iteration = message["iteration"]
-        if not (
+        # After a stop, a rank's step may have ended on the garbage of a peer's abort.
+        if self.incident or not (
             self.ledger.is_current(message)
             and self.ledger.add_snapshots(iteration, message["count"])
         ):
@@ -171,7 +172,7 @@ class Coordinator:
         slot = self.ledger.committed.slot
         fields = {"epoch": message["epoch"], "iteration": iteration, "slot": slot}
         self.send(None, {"type": "commit", "pause_next": self._pausing, **fields})
-        if paused and self.incident is None:
+        if paused:
             self.interrupt(self.clock()).planned = True
 
     def _on_finished(self, message: Message) -> None:

@@ -47,6 +47,25 @@ def test_errors_that_come_before_the_death_that_caused_them_blame_nobody_else(jo
     assert job.coordinator.layout.tp_sizes == (3, 4, 4)
 
 
+def test_a_step_that_ends_after_the_stop_may_hold_garbage_and_does_not_count(job):
+    epoch = job.coordinator.epoch
+    job.tell("step", fields={"iteration": 2})
+    job.kill(11)
+    job.coordinator.handle({"type": "snapshot", "epoch": epoch, "iteration": 2, "count": 12})
+    job.gather()
+    assert logged(job, "step", "iteration") == [1]
+    assert job.sent[-1]["resume"]["iteration"] == 1
+
+
+@pytest.mark.parametrize("kind", ["nan", "error"])
+def test_what_a_peers_abort_leaves_neither_benches_a_replica_nor_ends_the_job(job, kind):
+    job.coordinator.interrupt(job.now).planned = True
+    trouble(job, 5, kind)
+    job.gather()
+    assert job.coordinator.exit_code is None
+    assert job.coordinator.layout.tp_sizes == (4, 4, 4)
+
+
 def test_a_rank_whose_abort_never_returns_is_respawned_without_blame(job):
     job.kill(1)
     job.gather(without=[6])
