@@ -46,3 +46,6 @@ other megatron-0.20 megatron-core==0.20.1
 # NVRx 0.7.1 is built for glibc 2.39; the parts that Megatron and NTP use are pure Python, so any
 # glibc will do here.
 other nvrx-0.7 --only-binary=:all: --platform "manylinux_2_39_$(uname -m)" nvidia-resiliency-ext==0.7.1
+# Two that each lay out NVML's fabric information in another way than the pinned one.
+other nvml-12.575.51 nvidia-ml-py==12.575.51
+other nvml-13.590.48 nvidia-ml-py==13.590.48

@@ -10,6 +10,7 @@ import pynvml
 import pytest
 
 from harness import other_release
+from megatron_ntp.control.power.nvml import NvmlPower
 from megatron_ntp.device import DeviceError
 from megatron_ntp.device.health import GpuHealth, Straggling
 from tests.gpu_stand_ins.stand_in import nvml
@@ -40,6 +41,14 @@ def test_a_gpu_that_is_lost_already_is_a_device_error(change):
     change(1, bus="lost")
     with pytest.raises(DeviceError, match=MINE):
         GpuHealth(MINE)
+
+
+def test_power_limits_are_within_reach_beside_a_lost_gpu(change):
+    change(0, bus="lost")
+    assert NvmlPower().read(MINE)["limit"] > 0
+    change(1, bus="lost")
+    with pytest.raises(OSError, match="lost"):
+        NvmlPower().read(MINE)
 
 
 def test_a_link_that_goes_down_counts_and_one_that_was_never_up_does_not(change):

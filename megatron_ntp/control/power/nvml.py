@@ -1,12 +1,10 @@
 """Power limits through NVML, which counts in milliwatts."""
 
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-with warnings.catch_warnings(action="ignore"):  # NVRx installs it under a deprecated name
-    import pynvml
+from megatron_ntp.control.nvml import pynvml, reachable_gpus
 
 _TOO_HOT = (
     pynvml.nvmlClocksEventReasonSwThermalSlowdown
@@ -27,6 +25,15 @@ def _explained() -> Iterator[None]:
         raise OSError(f"NVML says: {error}") from error
 
 
+def _handle(gpu: str) -> Any:
+    try:
+        return pynvml.nvmlDeviceGetHandleByUUID(gpu)
+    except pynvml.NVMLError_GpuIsLost:  # it may be another one, which is when a boost is wanted
+        if (handle := reachable_gpus().get(gpu)) is None:
+            raise
+        return handle
+
+
 def _clock_reasons(handle: Any) -> int:
     with suppress(pynvml.NVMLError_NotSupported):
         try:
@@ -43,7 +50,7 @@ class NvmlPower:
 
     def read(self, gpu: str) -> dict[str, Any]:
         with _explained():
-            handle = pynvml.nvmlDeviceGetHandleByUUID(gpu)
+            handle = _handle(gpu)
             return {
                 "limit": pynvml.nvmlDeviceGetPowerManagementLimit(handle) / 1000,
                 "maximum": pynvml.nvmlDeviceGetPowerManagementLimitConstraints(handle)[1] / 1000,
@@ -53,5 +60,5 @@ class NvmlPower:
 
     def set_limit(self, gpu: str, watts: float) -> None:
         with _explained():
-            handle = pynvml.nvmlDeviceGetHandleByUUID(gpu)
+            handle = _handle(gpu)
             pynvml.nvmlDeviceSetPowerManagementLimit(handle, round(watts * 1000))
