@@ -101,8 +101,22 @@ class WarmJob(Job):
         return Command(arguments, self._env, self.log_dir, on_gpu=self._on_gpu)
 
 
+def _read_help_texts_once():
+    """Each rank would parse Megatron's source for them, which is a third of a small job's time."""
+    from megatron.training.argument_utils import ArgumentGroupFactory
+
+    from megatron_ntp.integration.arguments import megatron_parser
+
+    read, texts = ArgumentGroupFactory._get_field_docstrings, {}
+    ArgumentGroupFactory._get_field_docstrings = lambda self, config: dict(
+        texts[config] if config in texts else texts.setdefault(config, read(self, config))
+    )
+    megatron_parser.__wrapped__()
+
+
 if os.environ.pop("NTP_TEST_IS_TEMPLATE", None):
     from megatron_ntp.launch import worker
 
     os.environ.update(environment.for_ranks({}, resilient=True, has_gpu=False, on_loopback=True)[0])
     worker.import_everything()
+    _read_help_texts_once()

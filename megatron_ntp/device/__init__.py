@@ -2,15 +2,14 @@
 
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future
-from contextlib import contextmanager
 from functools import cache
 from typing import Any, Self
 
 import torch
 
-from megatron_ntp.device import nvml
+from megatron_ntp.control import nvml
 from megatron_ntp.errors import UserError
 
 
@@ -72,6 +71,11 @@ def select(local_rank: int, at_launch: Sequence[str] = ()) -> None:
     ordinal = gpus.index(_own(local_rank, at_launch, gpus))
     torch.cuda.set_device(ordinal)
     os.environ["LOCAL_RANK"] = str(ordinal)  # Megatron and users' scripts take it for the device
+
+
+def has_lost_a_neighbour() -> bool:
+    """If so, a process that this one starts may number the GPUs differently."""
+    return not set(visible()) <= nvml.reachable_gpus().keys()
 
 
 def current() -> torch.device:

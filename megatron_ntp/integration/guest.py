@@ -97,6 +97,9 @@ class Guest(Role):
         epoch, config = self.epoch, get_model_config(model[0])
         shards = StageShards.from_json(epoch.fetch(f"shards{epoch.stage}"))
         self._bridge = GuestBridge(epoch.form_bridge(), model, shards, epoch.lane, epoch.degree)
+        if scales := self.fp8_scales(model, shards):
+            self._bridge.largest(scales.table)
+            scales.apply(self.rounds_in_next_step())
         ddp.attach_guest(model, self._bridge)
         self._pace, self._padding = Pace(self.dealer, self._bridge), unwrap_model(model[0]).padding
         self._tally = RouterTally(model, self._bridge) if config.num_moe_experts else None

@@ -15,7 +15,7 @@ from megatron.training import async_utils, get_args, global_vars
 from megatron_ntp import device
 from megatron_ntp.config import NtpConfig
 from megatron_ntp.errors import UserError
-from megatron_ntp.integration import checkpoints, losses, release
+from megatron_ntp.integration import async_saves, checkpoints, losses, release
 from megatron_ntp.integration.data import Dealer
 from megatron_ntp.integration.drills import Drills
 from megatron_ntp.integration.epoch import Epoch
@@ -63,8 +63,10 @@ class Host(Role):
     def init_persistent_async_worker(
         self, stock: Callable[..., None], rank: int, *args: Any
     ) -> None:
-        # The worker derives its GPU from this number, so it must be the one at launch.
-        stock(self.epoch.link.rank, *args)
+        # The worker takes this number, modulo the GPUs, for its device.
+        stock(device.current().index or 0, *args)
+
+    schedule_async_save = staticmethod(async_saves.schedule)
 
     def setup_model_and_optimizer(
         self, stock: Callable[..., Any], *args: Any, **kwargs: Any
@@ -77,12 +79,21 @@ class Host(Role):
             audit(unwrap_model(chunk))
         self._state = TrainingState(model, optimizer, scheduler)
         self._shards = shards.describe(model)
+        self._scales = self.fp8_scales(model, self._shards)
+        if self._scales:
+            self._scales.capture(get_num_microbatches())  # a checkpoint's, if one was loaded
+            self._state.buffers.append(self._scales.table)
         self.fire_recovery_drill()
         if self.epoch.resume:
             self._restore()
         else:
             loaded = release.iteration() > 0
             self._restored = {"source": "checkpoint" if loaded else None, "bytes_moved": 0}
+        self._rounds = self.rounds_in_next_step()
+        if self._scales and (self.epoch.resume or not self.dealer.is_stock):
+            stage = parallel_state.get_amax_reduction_group(with_context_parallel=True)
+            dist.all_reduce(self._scales.table, dist.ReduceOp.MAX, stage)
+            self._scales.apply(self._rounds)
         return model, optimizer, scheduler
 
     def _restore(self) -> None:
@@ -126,6 +137,8 @@ class Host(Role):
             for lane, rank in enumerate(group)
         ]
         self._bridge = HostBridge(epoch.form_bridge(), model, self._shards, guests)
+        if self._scales:
+            self._bridge.largest(self._scales.table)
         self._pace = Pace(self.dealer, self._bridge)
         if get_args().num_experts:
             self._tally = RouterTally(model, self._bridge)
@@ -194,6 +207,8 @@ class Host(Role):
         if pausing:
             async_utils.maybe_finalize_async_save(blocking=True)
         self._last_snapshot = iteration
+        if self._scales:
+            self._scales.capture(self._rounds)
         numbers = self._state.numbers() | {"progress": release.progress()}
         self._snapshots.start(numbers, partial(self._snapshot_done, iteration))
         if pausing:
@@ -221,6 +236,7 @@ class Host(Role):
         kwargs["num_microbatches"] = share.rounds
         if kwargs["forward_only"]:
             return schedule(**kwargs)
+        self._rounds = share.rounds
         cp, is_dealt = self.epoch.topology.cp, not self.dealer.is_stock
         if is_dealt and share != self._weighed and not get_args().calculate_per_token_loss:
             ddp.weigh_gradients(kwargs["model"], share.rounds / share.total / cp)
@@ -253,6 +269,8 @@ class Host(Role):
             bridge.gradients_ready()
             theirs = bridge.total(torch.zeros_like(num_tokens))
             num_tokens += theirs if epoch.is_first_group else 0
+        if self._state.buffers:
+            self._snapshots.wait_until_copied()  # the experts' biases change here
         stock(model, num_tokens, **kwargs)
 
     def get_samples_seen_in_iteration(self, stock: Callable[..., int], *args: Any) -> int:

@@ -40,7 +40,8 @@ class Observer:
         self._step = before["iteration"] + 1
         result = stock(self._drills.around(forward_step, self._step), *args, **kwargs)
         self._drills.fire("param-sync", self._step)
-        losses, skipped, _, is_exiting, _, norm, _, _, samples, *_ = result
+        losses, skipped, _, is_exiting, _, norm, *_ = result
+        samples = release.samples_seen(result)
         if is_exiting:
             return result
         norm = None if norm is None else float(norm)

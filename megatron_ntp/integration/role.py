@@ -3,12 +3,18 @@
 from collections.abc import Callable
 from typing import Any
 
+from megatron.core.num_microbatches_calculator import get_num_microbatches
+from megatron.core.utils import unwrap_model
 from megatron.training import get_args, initialize
 
+from megatron_ntp.integration import release
 from megatron_ntp.integration.data import Dealer
 from megatron_ntp.integration.drills import Drills
 from megatron_ntp.integration.epoch import Epoch
 from megatron_ntp.integration.vitals import Vitals
+from megatron_ntp.model.fp8 import has_delayed_scaling
+from megatron_ntp.plan.shards import StageShards
+from megatron_ntp.recovery.scales import Fp8Scales
 
 # Megatron adds up to a few thousand to a seed, for the stage and the TP rank.
 _SEEDS_PER_STEP = 10_007
@@ -28,6 +34,19 @@ class Role:
     def fire_recovery_drill(self) -> None:
         resume = self.epoch.resume
         self.drills.fire("recovery", resume.iteration + 1 if resume else 0)
+
+    def fp8_scales(self, chunks: list[Any], shards: StageShards) -> Fp8Scales | None:
+        """If the model has delayed scaling."""
+        if not has_delayed_scaling(chunks[0].config):
+            return None
+        if not self.dealer.is_stock:
+            # TE reduces amaxes in each microbatch, of which replicas now have unequal numbers.
+            for chunk in chunks:
+                unwrap_model(chunk).config.tp_only_amax_red = True
+        return Fp8Scales(chunks, shards)
+
+    def rounds_in_next_step(self) -> int:
+        return self.dealer.share(get_num_microbatches(), release.iteration() + 1).rounds
 
     def free_after_abort(self, chunks: list[Any]) -> None:
         """Autograd's C++ nodes hold DDP's hooks, which hold DDP: a cycle that Python cannot see."""

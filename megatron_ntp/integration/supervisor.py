@@ -34,8 +34,8 @@ from megatron_ntp.integration.vitals import Vitals
 from megatron_ntp.model.gpt import config_at_degree
 from megatron_ntp.plan import experts
 
-# Ranks that computed the same NaN get this long to say so, before the first report stops them.
-_NAN_SETTLE_SECONDS = 1.0
+# For ranks that computed the same NaN, or whose device failed a save, to say so before a stop.
+_SETTLE_SECONDS = 1.0
 
 
 def describe_job(args: Any, cfg: Any, world_size: int) -> dict[str, Any]:
@@ -210,11 +210,12 @@ class Supervisor:
         return True
 
     def _report_error(self, error: BaseException) -> None:
-        report = trouble_report(error)
-        if report["kind"] == "nan":
-            time.sleep(_NAN_SETTLE_SECONDS)
-        # After an abort, other errors are only its echo.
-        if report["kind"] in ("device", "nan") or not self._aborter.aborted:
+        # An abort leaves garbage, so what follows it is only its echo, unless the device is lost.
+        report, is_echo = trouble_report(error), self._aborter.aborted
+        is_hearsay = isinstance(error, CheckpointException) and report["kind"] == "communication"
+        if (report["kind"] == "nan" or is_hearsay) and not is_echo:
+            time.sleep(_SETTLE_SECONDS)
+        if report["kind"] == "device" or not is_echo:
             self._link.send("trouble", **report)
         if report["kind"] == "device":
             self._link.wait(lambda: False)  # the context is lost; the agent ends this process
@@ -241,6 +242,9 @@ class Supervisor:
             changed = {k: v for k, v in narrow.items() if v is not getattr(transformer, k, None)}
             release.set_options(args, transformer, **changed)
             release.set_options(args, cfg.checkpoint, dist_ckpt_optim_fully_reshardable=True)
+        if args.async_save and device.has_lost_a_neighbour():
+            # The checkpoint worker could not open tensors by their GPU's number, so it gets copies.
+            release.set_options(args, cfg.checkpoint, async_ckpt_use_cpu_shm=True)
         if epoch.resume and not args.use_cpu_initialization:  # which also marks split weights
             release.set_options(args, transformer, perform_initialization=False)
         release.enter(args, cfg)

@@ -1,7 +1,6 @@
 """Frees everything of an epoch before the next one builds its own."""
 
 import gc
-import sys
 import threading
 import traceback
 from typing import Any
@@ -10,16 +9,9 @@ import torch
 
 from megatron_ntp import device
 from megatron_ntp.device.abort import Aborter
-from megatron_ntp.integration import async_saves, release
+from megatron_ntp.integration import async_saves, release, te_state
 
 _MOST_COLLECTIONS = 5
-
-
-def _reset_transformer_engine() -> None:
-    """Its fp8 bookkeeping is global, and refers to the old layers and process groups."""
-    for name in ("transformer_engine.pytorch.quantization", "transformer_engine.pytorch.fp8"):
-        if manager := getattr(sys.modules.get(name), "FP8GlobalStateManager", None):
-            manager.reset()
 
 
 def release_frames(error: BaseException | None) -> None:
@@ -38,7 +30,7 @@ def tear_down(aborter: Aborter, saves_asynchronously: bool) -> None:
     if saves_asynchronously:
         async_saves.abandon()
     release.leave()
-    _reset_transformer_engine()
+    te_state.reset()
     # A backward pass that was cut short leaves tasks queued, which hold the model until the next.
     torch.zeros((), requires_grad=True).clone().backward()
     gc.enable()

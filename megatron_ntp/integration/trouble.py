@@ -2,6 +2,7 @@
 
 import traceback
 
+import torch.distributed as dist
 from torch.distributed.checkpoint import CheckpointException
 
 from megatron_ntp.device import failures
@@ -14,10 +15,18 @@ def describe(error: BaseException) -> str:
     return str(error) or traceback.extract_tb(error.__traceback__)[-1].line or type(error).__name__
 
 
+def _unwrapped(error: BaseException) -> tuple[BaseException, bool]:
+    """A failed save raises all ranks' errors on each. Also says whether this rank had it."""
+    rank, is_own = dist.get_rank() if dist.is_initialized() else 0, True
+    while isinstance(error, CheckpointException):
+        is_own = rank in error.failures
+        error, _ = error.failures[rank if is_own else min(error.failures)]
+    return error, is_own or error.__traceback__ is not None  # which no gather carries along
+
+
 def trouble_report(error: BaseException) -> dict[str, str]:
     """The fields of a `trouble` message. Only text, so that nothing keeps the model alive."""
-    while isinstance(error, CheckpointException):  # it gathers the errors of all ranks
-        error, _ = next(iter(error.failures.values()))
+    error, is_own = _unwrapped(error)
     text = describe(error)
     if isinstance(error, UserError):
         return {"kind": "user", "text": text, "details": ""}
@@ -26,7 +35,7 @@ def trouble_report(error: BaseException) -> dict[str, str]:
     elif failures.is_out_of_memory(error):
         kind = "memory"
     elif failures.is_device_error(error):
-        kind = "device"
+        kind = "device" if is_own else "communication"
     elif "found NaN" in text or "found Inf" in text:
         kind = "nan"
     elif failures.is_communication_error(error):

@@ -10,6 +10,7 @@ from megatron.core.transformer.attention import SelfAttention
 from megatron.core.transformer.multi_latent_attention import MLASelfAttention
 
 from megatron_ntp import device
+from megatron_ntp.model.fp8 import unquantize_unless_aligned
 from megatron_ntp.model.linear import mark_share, uneven_columns, uneven_rows
 from megatron_ntp.model.padding import Padding
 from megatron_ntp.plan.split import head_share
@@ -17,7 +18,8 @@ from megatron_ntp.plan.split import head_share
 
 def _repeat_kv_heads(index: torch.Tensor, _: torch.nn.Module, inputs: tuple) -> tuple:
     query, key, value, *rest = inputs
-    return query, key.index_select(2, index), value.index_select(2, index), *rest
+    # From the end, as packed sequences have no batch dimension.
+    return query, key.index_select(-2, index), value.index_select(-2, index), *rest
 
 
 class UnevenSelfAttention(SelfAttention):
@@ -27,9 +29,9 @@ class UnevenSelfAttention(SelfAttention):
         self, config: Any, submodules: Any, *, pg_collection: Any, padding: Padding, **kwargs: Any
     ) -> None:
         degree, head_size = pg_collection.tp.size(), config.kv_channels
-        share = head_share(
-            config.num_attention_heads, config.num_query_groups, degree, pg_collection.tp.rank()
-        )
+        heads = config.num_attention_heads, config.num_query_groups
+        shares = [head_share(*heads, degree, rank) for rank in range(degree)]
+        share = shares[pg_collection.tp.rank()]
         kv_index = share.kv_index()
         local = copy.copy(config)
         local.num_attention_heads = share.num_queries * degree
@@ -45,6 +47,11 @@ class UnevenSelfAttention(SelfAttention):
         )
         super().__init__(local, submodules, pg_collection=pg_collection, **kwargs)
 
+        for layer, counts in (
+            (self.linear_qkv, [each.num_queries + 2 * len(each.groups) for each in shares]),
+            (self.linear_proj, [each.num_queries for each in shares]),
+        ):
+            unquantize_unless_aligned(layer, config, (count * head_size for count in counts))
         self._padding = padding
         padding.restore_before(self.linear_proj)
         self._local_heads = [share.num_queries, len(share.groups), len(share.groups)]
@@ -71,9 +78,12 @@ class UnevenLatentAttention(MLASelfAttention):
 
     def __init__(self, config: Any, *, pg_collection: Any, padding: Padding, **kwargs: Any) -> None:
         degree, heads = pg_collection.tp.size(), config.num_attention_heads
-        share = head_share(heads, heads, degree, pg_collection.tp.rank())
+        shares = [head_share(heads, heads, degree, rank) for rank in range(degree)]
+        share = shares[pg_collection.tp.rank()]
         local = copy.copy(config)
         local.num_attention_heads = local.num_query_groups = share.num_queries * degree
+        # Before 0.20.1, Megatron's kernel writes past the last head unless that ends a whole block.
+        local.apply_rope_fusion = config.apply_rope_fusion and share.num_queries.bit_count() == 1
         super().__init__(local, pg_collection=pg_collection, **kwargs)
 
         self._padding = padding
@@ -86,6 +96,8 @@ class UnevenLatentAttention(MLASelfAttention):
             (self.linear_proj, config.v_head_dim),
         ):
             mark_share(layer.weight, [(start * head_size, stop * head_size)])
+            widths = (each.num_queries * head_size for each in shares)
+            unquantize_unless_aligned(layer, config, widths)
 
     def get_query_key_value_tensors(self, *args: Any, **kwargs: Any) -> tuple[torch.Tensor, ...]:
         tensors = super().get_query_key_value_tensors(*args, **kwargs)

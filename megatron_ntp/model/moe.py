@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from megatron.core.transformer.moe.moe_layer import MoELayer
 
 from megatron_ntp import device
+from megatron_ntp.model.fp8 import scale_apart
 from megatron_ntp.model.padding import Padding
 from megatron_ntp.plan import experts
 
@@ -75,6 +76,7 @@ class UnevenMoELayer(MoELayer):
         )
         super().__init__(in_slots, submodules, pg_collection=pg_collection, **kwargs)
         self._loads = loads
+        scale_apart(self.experts, config, alone=pg_collection.expt_tp)
 
     def set_layer_number(self, layer_number: int) -> None:
         super().set_layer_number(layer_number)

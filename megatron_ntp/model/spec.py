@@ -20,7 +20,7 @@ def _submodules(builder: Any) -> Any:
 
 
 def _uneven_mlp(mlp: Any, width: int, config: Any, tp_group: Any) -> Any:
-    start, stop = ffn_span(width, tp_group.size(), tp_group.rank())
+    start, stop = ffn_span(width, tp_group.size(), tp_group.rank(), is_fp8=bool(config.fp8))
     # A gated MLP's first matrix is the gate's rows, then the up projection's.
     blocks = (0, width) if config.gated_linear_unit else (0,)
     stock = _submodules(mlp)

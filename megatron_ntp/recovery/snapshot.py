@@ -11,6 +11,7 @@ import struct
 import zlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -88,8 +89,8 @@ class Snapshots:
         self._offsets = Offsets(body, self.nbytes - all_bytes, self.nbytes - owned_bytes)
         self._key, self._stores = key, stores
         self._slots: dict[int, _Slot] = {}
-        self._stream = device.SideStream()
         self._thread = ThreadPoolExecutor(1, "ntp-mirror")
+        self._stream = device.SideStream(self._thread)
         self._copied: Future[None] | None = None
 
     def start(self, numbers: dict[str, Any], done: Callable[[BaseException | None], None]) -> None:
@@ -97,8 +98,7 @@ class Snapshots:
         header = json.dumps({"numbers": numbers, "offsets": self._offsets}).encode()
         assert PREFIX.size + len(header) <= HEADER_BYTES
         key, self._key = self._key, self._key._replace(slot=1 - self._key.slot)
-        self._stream.follow_training()
-        self._copied = self._thread.submit(self._copy, key)
+        self._copied = self._stream.run(partial(self._copy, key))
         sent = self._thread.submit(self._seal_and_send, key, header, self._copied)
         sent.add_done_callback(lambda future: done(future.exception()))
 
@@ -113,11 +113,10 @@ class Snapshots:
         return _Slot(memory, offsets, [source.numel() for source in self._sources])
 
     def _copy(self, key: Key) -> None:
-        with self._stream.running():
-            if key.slot not in self._slots:
-                self._slots[key.slot] = self._new_slot(key)
-            if self._sources:
-                torch._foreach_copy_(self._slots[key.slot].tensors, self._sources, True)
+        if key.slot not in self._slots:
+            self._slots[key.slot] = self._new_slot(key)
+        if self._sources:
+            torch._foreach_copy_(self._slots[key.slot].tensors, self._sources, True)
 
     def _seal_and_send(self, key: Key, header: bytes, copied: Future[None]) -> None:
         copied.result()

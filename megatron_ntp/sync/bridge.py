@@ -249,7 +249,8 @@ class GuestBridge(Bridge):
     def _need_parameters(self, last_round: int, *hook_arguments: Any) -> None:
         rounds = self._parameter_rounds
         while True:
-            free = self._parameters_unpacked + ROUNDS_IN_FLIGHT
+            # No further than hosts have sent: a receive that waits would hold up the GPU.
+            free = min(self._parameters_unpacked, last_round) + ROUNDS_IN_FLIGHT
             for round_ in rounds[self._parameters_posted : free]:
                 round_.receive()
                 self._parameters_posted += 1

@@ -15,7 +15,13 @@ def _import_once(zygote):
     zygote.start = lambda env, imports_once, directory: start(env, True, directory)
 
 
+def _probe_lightly(health):
+    """A GPU's speed probe would take a CPU minutes, and cores that ranks share seem to straggle."""
+    health._PROBE_SIZE, health.STRAGGLER_SCORE = 64, 0
+
+
 hooks.after_import("torch", lambda torch: (_under("cuda").install(), _under("nccl").install()))
 hooks.after_import("pynvml", lambda pynvml: _under("nvml").install(pynvml))
 hooks.after_import("megatron_ntp.launch.zygote", _import_once)
+hooks.after_import("megatron_ntp.device.health", _probe_lightly)
 te.install()

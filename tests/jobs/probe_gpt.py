@@ -3,6 +3,8 @@
 import gc
 import json
 import os
+import signal
+import sys
 import threading
 import time
 import zlib
@@ -24,6 +26,7 @@ from megatron_ntp.plan.shards import StageShards
 PROBE = json.loads(os.environ["PROBE"])
 DIRECTORY = Path(PROBE["directory"])
 RANK = int(os.environ["MEGATRON_NTP_RANK"])
+TE_BASE = "transformer_engine.pytorch.module.base"
 
 
 def record(kind, **fields):
@@ -67,6 +70,8 @@ def record_resources():
         descriptors=process.num_fds(),
         threads=process.num_threads(),
         python_threads=threading.active_count(),
+        groups=sum(kind is torch.distributed.ProcessGroup for kind in kinds),
+        dummy_gradients=len(getattr(sys.modules.get(TE_BASE), "_dummy_wgrads", ())),
     )
 
 
@@ -121,6 +126,10 @@ def forward_step(data_iterator, model):
             for layer in unwrap_model(model).decoder.layers:
                 number, hand = layer.layer_number, layer.mlp.local_expert_indices
                 record("experts", layer=number, hand=hand, loads=loads[number])
+        if PROBE.get("attention"):
+            attention = unwrap_model(model).decoder.layers[0].self_attention
+            heads = attention.num_attention_heads_per_partition
+            record("attention", heads=heads, fused=attention.config.apply_rope_fusion)
         if PROBE.get("dropout"):
             record_dropout(unwrap_model(model))
     if PROBE.get("samples") and model.training:
@@ -132,6 +141,8 @@ def forward_step(data_iterator, model):
                 tokens=[zlib.crc32(row.numpy(force=True).tobytes()) for row in inputs[0]],
             )
         )
+    if "strikes" in PROBE:
+        (DIRECTORY / f"reached-{step}").touch()
     if PROBE.get("steps"):
         record("step", step=step)
     time.sleep(PROBE.get("delay", {}).get(str(RANK), PROBE.get("pace", 0)))
@@ -203,6 +214,54 @@ def add_learned_activation():
     MLP.__init__ = build_with_parameter
 
 
+def strike(name, kind):
+    """Once for the job, whichever process has this rank."""
+    if not (done := DIRECTORY / f"struck-{name}").exists():
+        done.touch()
+        if kind == "error":
+            raise torch.AcceleratorError("CUDA error: unspecified launch failure")
+        os.kill(os.getpid(), {"kill": signal.SIGKILL, "hang": signal.SIGSTOP}[kind])
+
+
+def strike_in_rendezvous(kind, step, number):
+    """In the making of this rank's `number`th communicator with peers since `step` began."""
+    from stand_in.communicator import Communicator
+
+    bootstrap, made = Communicator.bootstrap, []
+
+    def bootstrap_or_fail(*args):
+        if (DIRECTORY / f"reached-{step}").exists():
+            made.append(None)
+            if len(made) == number:
+                time.sleep(0.2)  # so that its peers are inside
+                strike(f"rendezvous-{step}", kind)
+        return bootstrap(*args)
+
+    Communicator.bootstrap = bootstrap_or_fail
+
+
+def strike_in_save(kind, step):
+    """When this rank has begun to write its part of the checkpoint."""
+    save = torch.save
+
+    def begin(path):
+        if f"iter_{step:07d}" in str(path):
+            time.sleep(0.5)  # so that its peers have written theirs, and wait for this rank
+            strike(f"save-{step}", kind)
+
+    def on_open(event, details):
+        if event == "open" and str(details[0]).endswith(".distcp"):
+            begin(details[0])
+
+    sys.addaudithook(on_open)
+    torch.save = lambda value, file, *args, **kwargs: (
+        begin(file) or save(value, file, *args, **kwargs)
+    )
+
+
+for place, rank, *details in PROBE.get("strikes", []):
+    if rank == RANK:
+        {"rendezvous": strike_in_rendezvous, "save": strike_in_save}[place](*details)
 if "wrong_gradient" in PROBE:
     sabotage_gradient(*PROBE["wrong_gradient"])
 if "dataset_seconds" in PROBE:

@@ -26,7 +26,7 @@ def state_gaps(job, stock, env):
     return json.loads(output.splitlines()[-1])
 
 
-@pytest.mark.parametrize("on_gpu", [False])
+@pytest.mark.parametrize("on_gpu", [False, True], ids=["gloo", "as_on_gpu"])
 def test_a_kill_and_a_save(jobs, on_gpu):
     spec, env = SPEC.but(on_gpu=on_gpu), other_release("torch-newest")
     job = jobs.run(spec, "--ntp-inject-fault 1@3", env=env)

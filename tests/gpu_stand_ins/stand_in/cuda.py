@@ -1,6 +1,7 @@
 """`torch.cuda` on a node of H100s whose memory is the CPU's. PyTorch itself still sees no GPU."""
 
 import functools
+import inspect
 import logging
 import os
 import sys
@@ -24,15 +25,16 @@ def _nothing(*args, **kwargs):
 
 class Event:
     __init__ = wait = _nothing
+    _behind = ()
 
     def record(self, stream=None):
-        self._time = time.thread_time()
+        self._time, self._behind = time.thread_time(), device_queue.queued()
 
     def query(self):
-        return True
+        return all(kernel.done.is_set() for kernel in self._behind)
 
     def synchronize(self):
-        device_queue.drain()
+        device_queue.drain(self._behind)
 
     def elapsed_time(self, end):
         return 1000 * (end._time - self._time)
@@ -42,7 +44,9 @@ class Stream:
     __init__ = wait_event = _nothing
     device = property(lambda self: torch.device("cuda", _device))
     cuda_stream, priority_range = 0, staticmethod(lambda: (0, -3))
-    query, synchronize = Event.query, Event.synchronize
+
+    def synchronize(self):
+        device_queue.drain()
 
     def wait_stream(self, stream):
         device_queue.catch_up()  # its work may come from a thread that the queue does not follow
@@ -127,7 +131,9 @@ def _share_generator():
     for owner in (torch.cuda, torch.cuda.random):
         owner.get_rng_state = lambda device=None: generator.get_state()
         owner.set_rng_state = lambda state, device=None: generator.set_state(state)
-        owner.manual_seed, owner.initial_seed = generator.manual_seed, generator.initial_seed
+        # Not the bound methods, for which Dynamo has other rules.
+        owner.manual_seed = functools.partial(generator.manual_seed)
+        owner.initial_seed = functools.partial(generator.initial_seed)
     torch.cuda.default_generators = defaultdict(lambda: generator)
 
     def call_at_once(tracker):
@@ -137,9 +143,18 @@ def _share_generator():
     for name in ("megatron.core.tensor_parallel.random", "transformer_engine.pytorch.distributed"):
         hooks.after_import(name, call_at_once)
 
+    def warm_up_aside(training):
+        """Warm-ups draw on the GPU's generator, and must not move weights that the CPU draws."""
+        for name in {"set_jit_fusion_options", "warmup_training_kernels"} & set(vars(training)):
+            setattr(training, name, torch.random.fork_rng(devices=[])(getattr(training, name)))
+
+    hooks.after_import("megatron.training.training", warm_up_aside)
+
 
 def install():
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))  # see `cpu.install`
+    # TE evaluates these, and `type` in them must not come to mean the method that is replaced next.
+    torch.Tensor.__annotations__ = inspect.get_annotations(torch.Tensor, eval_str=True)
     cpu._redirect_tensors()
     _share_generator()
     for name in ("cpu", "numpy", "tolist"):

@@ -81,8 +81,13 @@ def await_work_queued_ahead():
         changed.wait_for(lambda: not _stalled)
 
 
-def drain():
-    for kernel in filter(None, [*_awaited, _last]):
+def queued():
+    return list(filter(None, [*_awaited, _last]))
+
+
+def drain(kernels=None):
+    """Wait for all that is queued, or that was at some time."""
+    for kernel in queued() if kernels is None else kernels:
         kernel.done.wait()
 
 

@@ -279,7 +279,7 @@ def install():
             # C++ needs a backend of its own, for the group's name. Calls that reach it fail.
             _backends[group], options = backend, FakeProcessGroup.Options()
             options.error_on_collective = True
-            backend = FakeProcessGroup._create_internal(group.rank(), group.size(), options)
+            backend = FakeProcessGroup._create_internal(backend._rank, backend._size, options)
         register(group, device, kind, backend)
 
     def wait_for(work, *args, **kwargs):
@@ -296,3 +296,5 @@ def install():
     _hand_over("name", lambda backend: "nccl")
     dist.ProcessGroup._register_backend, dist.Work.wait = register_backend, wait_for
     dist.ProcessGroupNCCL = dist.distributed_c10d.ProcessGroupNCCL = ProcessGroupNCCL
+    if hasattr(c10d := dist.distributed_c10d, "_create_nccl2_process_group"):
+        c10d._create_nccl2_process_group = c10d._create_nccl_process_group

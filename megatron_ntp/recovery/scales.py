@@ -1,0 +1,96 @@
+"""The scales that fp8's delayed recipe has learnt, in a form that fits any layout.
+
+Without them a new layout would start at a scale of 1, at which small gradients round to zero.
+Each linear layer has one entry, whatever its split; a layer's experts share theirs.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from megatron.core.fp8_utils import get_fp8_recipe
+from megatron.core.utils import unwrap_model
+
+from megatron_ntp import device
+from megatron_ntp.plan.shards import StageShards
+
+# What TE quantizes for each matrix product: input, weight and output; then their two gradients.
+_TENSORS = {"scaling_fwd": 3, "scaling_bwd": 2}
+_EXPERT_NUMBER = re.compile(r"(?<=\.experts)(\.local_experts)?\.\d+")
+
+
+def _entry(name: str) -> str:
+    return _EXPERT_NUMBER.sub("", name)
+
+
+class Fp8Scales:
+    """In `table`, the larger of two values is the safe one. Zero means that nothing is known."""
+
+    def __init__(self, chunks: Sequence[Any], shards: StageShards) -> None:
+        self._config = chunks[0].config
+        weights = (p.name for p in shards.params if re.search(r"\.linear_\w+\.weight$", p.name))
+        self._names = sorted({_entry(name).removesuffix(".weight") for name in weights})
+        self._layers: dict[str, list[Any]] = defaultdict(list)
+        for index, model in enumerate(map(unwrap_model, chunks)):
+            for name, module in model.named_modules():
+                if hasattr(module, "fp8_meta"):
+                    self._layers[_entry(f"{index}.{name}")].append(module)
+        history, entries = self._config.fp8_amax_history_len, len(self._names)
+        sizes = [entries * tensors * (history + 1) for tensors in _TENSORS.values()]
+        self.table = torch.zeros(sum(sizes), device=device.current())
+        self._parts = dict(zip(_TENSORS, self.table.split(sizes), strict=True))
+
+    def _rows(self, direction: str) -> torch.Tensor:
+        """For each entry: its history of amaxes, then the inverse of its scale."""
+        return self._parts[direction].view(len(self._names), -1, _TENSORS[direction])
+
+    def _states(self, name: str, direction: str) -> list[Any]:
+        return [m.fp8_meta[direction] for m in self._layers[name] if direction in m.fp8_meta]
+
+    def _each_known(self, direction: str) -> Iterator[tuple[torch.Tensor, list[Any]]]:
+        for name, rows in zip(self._names, self._rows(direction), strict=True):
+            if states := self._states(name, direction):
+                yield rows, states
+
+    def _gradient_factor(self, microbatches: int) -> int:
+        """Megatron divides the loss by a replica's microbatches, and those vary with the deal."""
+        return 1 if self._config.calculate_per_token_loss else microbatches
+
+    def capture(self, microbatches: int) -> None:
+        """Fill the table from layers that last ran in a step of so many microbatches."""
+        for direction, tensors in _TENSORS.items():
+            rows = self._rows(direction)
+            rows[:, :-1], rows[:, -1] = 0, torch.inf
+            targets, sources = [], []
+            for entry, states in self._each_known(direction):
+                history, scale = states[0].amax_history, states[0].scale
+                if len(states) > 1 or len(scale) > tensors:
+                    history = torch.cat([state.amax_history for state in states], dim=1)
+                    history = history.view(len(history), -1, tensors).amax(1)
+                    scale = torch.cat([state.scale for state in states]).view(-1, tensors).amin(0)
+                targets += [entry[:-1], entry[-1]]
+                sources += [history, scale]
+            if targets:
+                torch._foreach_copy_(targets, sources)
+            rows[:, -1].reciprocal_()
+        self._parts["scaling_bwd"].mul_(self._gradient_factor(microbatches))
+
+    def apply(self, microbatches: int) -> None:
+        """Give the table's scales to layers that will run in steps of so many microbatches."""
+        if not self.table.any():
+            return
+        recipe = get_fp8_recipe(self._config)
+        for layer in (layer for name in self._names for layer in self._layers[name]):
+            # As TE does when it loads a checkpoint. It would else wait for the first forward pass.
+            gemms = getattr(layer, "num_gemms", 1)
+            layer.fp8_meta.update(recipe=recipe, num_gemms=gemms, fp8_checkpoint=True)
+            layer.init_fp8_meta_tensors(recipe)
+        for direction, tensors in _TENSORS.items():
+            factor = self._gradient_factor(microbatches) if direction == "scaling_bwd" else 1
+            for entry, states in self._each_known(direction):
+                for state in states:
+                    rows = entry.repeat(1, len(state.scale) // tensors) / factor
+                    state.amax_history.copy_(rows[:-1])
+                    state.scale.copy_(torch.where(rows[-1] > 0, 1 / rows[-1], 1.0))
