@@ -1,6 +1,7 @@
 """Ends NVRx's real checkpoint worker in a save that never finishes. It leaves files as evidence."""
 
 import os
+import signal
 import time
 from functools import partial
 from pathlib import Path
@@ -26,6 +27,10 @@ def copy_to_host(handle):
 
 
 def write_forever(rank, name, results):
+    """Python runs no signal handler during a call into C, such as a write to a slow disk."""
+    handler = signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    if name == "caching":  # this write returns, some time after the signal
+        signal.signal(signal.SIGTERM, lambda *given: (time.sleep(2), handler(*given)))
     Path(f"{name} writing").touch()
     time.sleep(1000)
 
