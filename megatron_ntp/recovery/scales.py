@@ -47,7 +47,10 @@ class Fp8Scales:
         return self._parts[direction].view(len(self._names), -1, _TENSORS[direction])
 
     def _states(self, name: str, direction: str) -> list[Any]:
-        return [m.fp8_meta[direction] for m in self._layers[name] if direction in m.fp8_meta]
+        """Until its first forward pass, a layer has none, or a checkpoint's of another recipe."""
+        states = (layer.fp8_meta.get(direction) for layer in self._layers[name])
+        history = self._config.fp8_amax_history_len
+        return [state for state in states if len(getattr(state, "amax_history", ())) == history]
 
     def _each_known(self, direction: str) -> Iterator[tuple[torch.Tensor, list[Any]]]:
         for name, rows in zip(self._names, self._rows(direction), strict=True):

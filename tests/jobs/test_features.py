@@ -12,10 +12,10 @@ from jobs import OVERLAPPED
 SEEDS = [0, 1, *map(slow, range(2, 8))]
 
 
-def survive(jobs, spec, victim=1, flags="", **options):
-    job = jobs.run(spec, f"--ntp-inject-fault {victim}@3 {flags}", **options)
+def survive(jobs, spec, victim=1, flags="", step=3, **options):
+    job = jobs.run(spec, f"--ntp-inject-fault {victim}@{step} {flags}", **options)
     assert_shrank_in_place(job, [victim])
-    assert column(job, "iteration", "reconfigured") == [3]
+    assert column(job, "iteration", "reconfigured") == [step]
     assert min(layouts(job)[-1]) == spec.tp - 1
     return job
 

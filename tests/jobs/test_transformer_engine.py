@@ -80,6 +80,20 @@ def test_fp8_goes_on_with_unequal_deals_and_the_scales_that_it_had(jobs, text):
     assert_near(job, stock, loss=0.01, norm=0.03)
 
 
+def test_fp8_resumes_degraded_from_a_degraded_save_with_a_longer_history(jobs, text, tmp_path):
+    spec = Spec(2, 2, 4, f"{FP8} {LLAMA} --fp8-amax-history-len 2", data=text, on_gpu=True)
+    survive(
+        jobs, spec, step=2, flags=f"--save {tmp_path}/saved --save-interval 2 --exit-interval 2"
+    )
+    resumed = jobs.run(
+        spec,
+        f"--load {tmp_path}/saved --fp8-amax-history-len 8 --ntp-failed-ranks 3",
+        env={"NVTE_ALLOW_UNSAFE_PICKLE_EXTRA_STATE": "1"},  # without which TE loads no scales
+    )
+    expected = column(jobs.stock(spec), "loss")[2:]
+    assert column(resumed, "loss") == pytest.approx(expected, abs=0.01)
+
+
 def test_fp8_on_a_guest_with_odd_widths_and_unequal_experts(jobs, text):
     """At TP2, heads make 216 columns and an even split of the FFN 72; 3 experts go 2 and 1."""
     flags = (

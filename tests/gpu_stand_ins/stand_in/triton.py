@@ -28,6 +28,33 @@ def _allow_loop_bounds(interpreter):
     interpreter._patch_lang_tensor = with_index
 
 
+def _compute_in_bf16(interpreter):
+    """NumPy has no bf16, so the interpreter would add and multiply its bits as integers."""
+    import torch
+
+    handle, tl = interpreter.TensorHandle, interpreter.tl
+
+    def widened(value):
+        if not isinstance(value, handle):
+            return value
+        return handle((value.data.astype("uint32") << 16).view("float32"), tl.float32)
+
+    def in_fp32(operation):
+        def call(builder, first, *rest):
+            if first.dtype.scalar != tl.bfloat16:
+                return operation(builder, first, *rest)
+            result = operation(builder, *map(widened, (first, *rest))).data
+            if result.dtype != "float32":
+                return handle(result, tl.int1)
+            return handle(torch.tensor(result).bfloat16().view(torch.uint16).numpy(), tl.bfloat16)
+
+        return call
+
+    builder = interpreter.InterpreterBuilder
+    for name in ("binary_op", "unary_op", "create_fma"):
+        setattr(builder, name, in_fp32(getattr(builder, name)))
+
+
 def _skip_needless_work(interpreter):
     builder = interpreter.interpreter_builder
     # These checks of each integer operation only ever fire in Triton's debug mode.
@@ -54,4 +81,5 @@ def install():
     before_import("triton", lambda: os.environ.update(TRITON_INTERPRET="1"))
     after_import("triton.runtime.autotuner", _keep_one_tuning)
     after_import("triton.runtime.interpreter", _allow_loop_bounds)
+    after_import("triton.runtime.interpreter", _compute_in_bf16)
     after_import("triton.runtime.interpreter", _skip_needless_work)
