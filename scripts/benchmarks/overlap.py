@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 type Spans = list[tuple[float, float]]
+type Prefixes = str | tuple[str, ...]
 
 
 def union(spans: Iterable[tuple[float, float]]) -> Spans:
@@ -35,8 +36,8 @@ class Overlap(NamedTuple):
     traced: float
 
     @classmethod
-    def of(cls, events: list[dict[str, Any]], transfer: str, wait: str) -> "Overlap":
-        def named(prefix: str) -> Spans:
+    def of(cls, events: list[dict[str, Any]], transfer: Prefixes, wait: str) -> "Overlap":
+        def named(prefix: Prefixes) -> Spans:
             found = (e for e in events if e.get("ph") == "X" and e["name"].startswith(prefix))
             return union((e["ts"] / 1e6, (e["ts"] + e["dur"]) / 1e6) for e in found)
 

@@ -1,26 +1,22 @@
 """A mixture of experts that loses a rank, and gets it back, stays on stock's curve."""
 
 import re
-import signal
 
 import pytest
 
-from chaos import ask
 from features import FULL, GQA, INTERLEAVED, LLAMA, PER_TOKEN
 from harness import (
     Spec,
     assert_same_curve,
     assert_same_state,
     assert_shrank_in_place,
-    blamed,
-    column,
     layouts,
     other_release,
     probed,
     slow,
 )
 from jobs import OVERLAPPED
-from test_features import largest_gap, survive
+from test_features import largest_gap, shrink_and_regrow, survive
 
 MOE = (
     f"{LLAMA} --num-experts 8 --moe-router-topk 2 --moe-ffn-hidden-size 48 "
@@ -75,17 +71,9 @@ def assert_same_logged_losses(job, stock):
 )
 def test_ep4_to_3_and_back(jobs, text, spec, degraded):
     spec = spec.but("--exit-signal-handler", data=text, steps=1000, saves=True)
-    job = jobs.start(spec, "--ntp-inject-fault 1@3")
-    job.wait_for_step(3)
-    assert ask(job, "restore", 1)
-    job.wait_until(lambda: len(layouts(job)) == 3)
-    job.agents[0].send_signal(signal.SIGTERM)
-    last = column(job.finish(), "iteration")[-1]
-
-    whole = [spec.tp] * spec.dp * spec.pp
+    job, same_steps = shrink_and_regrow(jobs, spec)
+    whole, stock = [spec.tp] * spec.dp * spec.pp, jobs.stock(same_steps)
     assert layouts(job) == [whole, degraded, whole]
-    assert blamed(job) == [1] and set(column(job, "source", "reconfigured")) == {"peers"}
-    stock = jobs.stock(spec.but(f"--exit-interval {last}"))
     assert_same_curve(job, stock)
     assert_same_state(job, stock)
     assert_same_logged_losses(job, stock)

@@ -1,12 +1,23 @@
 """With each Megatron feature on, a job that loses a rank in mid-run stays on stock's curve."""
 
+import signal
 import statistics
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from chaos import ask
 from features import CASES, EVERYTHING, LLAMA, SELECTIVE, random_case
-from harness import Spec, assert_same_curve, assert_shrank_in_place, column, layouts, probed, slow
+from harness import (
+    Spec,
+    assert_same_curve,
+    assert_shrank_in_place,
+    blamed,
+    column,
+    layouts,
+    probed,
+    slow,
+)
 from jobs import OVERLAPPED
 
 SEEDS = [0, 1, *map(slow, range(2, 8))]
@@ -18,6 +29,20 @@ def survive(jobs, spec, victim=1, flags="", step=3, **options):
     assert column(job, "iteration", "reconfigured") == [step]
     assert min(layouts(job)[-1]) == spec.tp - 1
     return job
+
+
+def shrink_and_regrow(jobs, spec):
+    """The job, and the spec with which stock stops at the same step."""
+    job = jobs.start(spec, "--ntp-inject-fault 1@3")
+    job.wait_for_step(3)
+    assert ask(job, "restore", 1)
+    job.wait_until(lambda: len(layouts(job)) == 3)
+    job.agents[0].send_signal(signal.SIGTERM)
+    last = column(job.finish(), "iteration")[-1]
+    assert [min(layout) for layout in layouts(job)] == [spec.tp, spec.tp - 1, spec.tp]
+    assert blamed(job) == [1] and set(column(job, "source", "reconfigured")) == {"peers"}
+    assert len(job.events("rank_started")) == spec.tp * spec.dp * spec.pp + 1
+    return job, spec.but(f"--exit-interval {last}")
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -8,7 +8,7 @@ import warm
 from harness import Spec, assert_same_curve, blamed, column
 from jobs import OVERLAPPED
 from megatron_ntp.config import KINDS
-from test_recipes import shrink_and_regrow
+from test_features import shrink_and_regrow
 
 # On a real GPU, ranks that share it take seconds to connect and to compile.
 QUICK = f"--ntp-hang-timeout {20 if warm.has_real_gpu() else 3}"

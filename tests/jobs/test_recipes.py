@@ -1,16 +1,15 @@
 """Megatron-LM's own script, with TE's layers and NCCL, goes from TP8 to TP7 and back."""
 
-import signal
 import statistics
 from pathlib import Path
 
 import pytest
 
-from chaos import ask
 from features import INTERLEAVED, LLAMA
-from harness import Spec, assert_same_curve, blamed, column, layouts, slow
+from harness import Spec, assert_same_curve, column, slow
 from jobs import OVERLAPPED
 from prepare_text import TOKENIZER_FLAGS, write_dataset
+from test_features import shrink_and_regrow
 
 DATA = Path(__file__).parents[3] / "shared/data"
 pytestmark = pytest.mark.skipif(not DATA.exists(), reason="needs ../shared/data")
@@ -52,20 +51,6 @@ def recipe(tmp_path_factory):
         )
 
     return at
-
-
-def shrink_and_regrow(jobs, spec):
-    """The job, and the spec with which stock stops at the same step."""
-    job = jobs.start(spec, "--ntp-inject-fault 1@3")
-    job.wait_for_step(3)
-    assert ask(job, "restore", 1)
-    job.wait_until(lambda: len(layouts(job)) == 3)
-    job.agents[0].send_signal(signal.SIGTERM)
-    last = column(job.finish(), "iteration")[-1]
-    assert [min(layout) for layout in layouts(job)] == [spec.tp, spec.tp - 1, spec.tp]
-    assert blamed(job) == [1] and set(column(job, "source", "reconfigured")) == {"peers"}
-    assert len(job.events("rank_started")) == spec.tp * spec.dp * spec.pp + 1
-    return job, spec.but(f"--exit-interval {last}")
 
 
 @pytest.mark.parametrize("shape", ["Llama 3", "Mixtral", slow("interleaved")])

@@ -14,8 +14,9 @@ from benchmarks.turns import WARM_UP_STEPS, GatedJob, Rota
 from benchmarks.workloads import Workload
 
 _FUNCTIONS_SHOWN = 10
-# In a dense model, only the bridge uses all-to-all.
-_BRIDGE, _SNAPSHOT = ("gloo:all_to_all", "ntp/wait/bridge"), ("ntp/snapshot", "ntp/wait/snapshot")
+# Without a pipeline, only the bridge sends and receives.
+_BRIDGE = ("gloo:send", "gloo:recv"), "ntp/wait/bridge"
+_SNAPSHOT = "ntp/snapshot", "ntp/wait/snapshot"
 
 
 def _during(first: int, steps: int, instrument: str) -> dict[int, str]:
