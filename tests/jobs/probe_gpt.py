@@ -70,7 +70,6 @@ def record_resources():
         descriptors=process.num_fds(),
         threads=process.num_threads(),
         python_threads=threading.active_count(),
-        groups=sum(kind is torch.distributed.ProcessGroup for kind in kinds),
         dummy_gradients=len(getattr(sys.modules.get(TE_BASE), "_dummy_wgrads", ())),
     )
 

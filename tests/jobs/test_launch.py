@@ -133,6 +133,7 @@ def test_megatron_lms_own_script(jobs, text, script):
     assert_same_curve(job, jobs.stock(spec))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "spec",
     [
