@@ -12,9 +12,9 @@ from collections.abc import Iterator
 from math import lcm
 
 from benchmarks.counters import memory_bytes
-from megatron_ntp.plan import batch, split
-from megatron_ntp.plan.placement import Topology, place
-from megatron_ntp.plan.shards import Grid, ParamInfo, StageShards
+from megatron_ntp.layout import batch, split
+from megatron_ntp.layout.placement import Topology, place
+from megatron_ntp.layout.shards import Grid, ParamInfo, StageShards
 
 TP, PP, DP, MICROBATCHES = 8, 16, 128, 16
 HIDDEN, FFN, HEADS, KV_HEADS, VOCABULARY, LAYERS_IN_STAGE = 16384, 53248, 128, 8, 128256, 8
@@ -50,29 +50,29 @@ def _shards(replicas: int) -> StageShards:
     return StageShards(TP * replicas, [size + -size % unit for size in sizes], params)
 
 
-def _spans(lane: int, degree: int) -> dict[str, list[split.Span]]:
-    heads = split.head_share(HEADS, KV_HEADS, degree, lane)
-    start, stop = split.ffn_span(FFN, degree, lane)
+def _spans(tp_rank: int, degree: int) -> dict[str, list[split.Span]]:
+    heads = split.head_share(HEADS, KV_HEADS, degree, tp_rank)
+    start, stop = split.ffn_span(FFN, degree, tp_rank)
     return {
         "fc2": [(start, stop)],
         "fc1": [(start, stop), (FFN + start, FFN + stop)],
         "qkv": heads.qkv_rows(HEAD),
         "proj": [(heads.queries[0] * HEAD, heads.queries[1] * HEAD)],
-        "embedding": [split.vocab_span(VOCABULARY, degree, lane)],
+        "embedding": [split.vocab_span(VOCABULARY, degree, tp_rank)],
     }
 
 
-def _routes(shards: StageShards, lane: int, degree: int, seat: int | None) -> list:
+def _routes(shards: StageShards, tp_rank: int, degree: int, group_rank: int | None) -> list:
     """Both ways between one guest rank and the host in `seat`, or all hosts."""
-    routes, spans = [], _spans(lane, degree)
+    routes, spans = [], _spans(tp_rank, degree)
     for param in (param for run in shards.rounds(ROUND_ELEMENTS) for param in run):
-        owner = None if seat is None else param.grid.owner_at(seat)
+        owner = None if group_rank is None else param.grid.owner_at(group_rank)
         held = spans.get(param.name.partition(".")[2])
-        for lanes in (
-            shards.parameter_lanes(param, lane),
-            shards.gradient_lanes(param, lane, degree),
+        for tp_ranks in (
+            shards.parameter_tp_ranks(param, tp_rank),
+            shards.gradient_tp_ranks(param, tp_rank, degree),
         ):
-            routes += shards.routes(param, held, lanes, owner)
+            routes += shards.routes(param, held, tp_ranks, owner)
     return routes
 
 
@@ -84,8 +84,13 @@ def plan(role: str, seed: int) -> dict[str, float]:
     batch.deal(MICROBATCHES * DP, [degree / TP for degree in layout.degrees])
     shards, degrees = _shards(len(layout.hosts)), layout.degrees[len(layout.hosts) :]
     if role == "host":
-        seat = chance.randrange(shards.seats)
-        routes = [r for d in degrees for lane in range(d) for r in _routes(shards, lane, d, seat)]
+        group_rank = chance.randrange(shards.group_size)
+        routes = [
+            r
+            for d in degrees
+            for tp_rank in range(d)
+            for r in _routes(shards, tp_rank, d, group_rank)
+        ]
     else:
         routes = _routes(shards, chance.randrange(degrees[-1]), degrees[-1], None)
     return {

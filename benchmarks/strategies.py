@@ -15,8 +15,8 @@ import psutil
 
 from benchmarks.timed_job import NTP, SCRIPT, Notes, TimedJob, options_for_ranks
 from benchmarks.workloads import Workload
-from megatron_ntp.control.wire import free_port
-from megatron_ntp.launch import environment
+from megatron_ntp.agent import environment
+from megatron_ntp.protocol.wire import free_port
 
 BASELINES = ("restart", "drop", "spare", "torchft")
 
@@ -124,8 +124,8 @@ class Torchft(Strategy):
         return self.enter_context(job)
 
     def kill(self, rank: int) -> None:
-        replica, lane = divmod(rank, self.workload.tp)
-        self._replicas[replica].signal_rank(lane)
+        replica, tp_rank = divmod(rank, self.workload.tp)
+        self._replicas[replica].signal_rank(tp_rank)
 
     def repair(self, rank: int) -> None:
         self._replicas[rank // self.workload.tp] = self._start(rank // self.workload.tp)

@@ -8,10 +8,10 @@ from collections import Counter
 from typing import Any
 
 from megatron_ntp.config import NtpConfig
-from megatron_ntp.control import wire
-from megatron_ntp.control.coordinator import Coordinator
-from megatron_ntp.control.roster import Roster
-from megatron_ntp.plan.placement import Layout, Topology, place
+from megatron_ntp.coordinator.machine import Coordinator
+from megatron_ntp.coordinator.roster import Roster
+from megatron_ntp.layout.placement import Layout, Topology, place
+from megatron_ntp.protocol import wire
 
 
 class SimulatedJob:
@@ -29,8 +29,8 @@ class SimulatedJob:
             "seq_length": 8192,
             "cp": 1,
             "team": 1,
-            "host_teams": [],
-            "host_degrees": [],
+            "fallback_teams": [],
+            "fallback_degrees": [],
             "collective_timeout": 600,
         }
         self.now, self.messages = 0.0, 0
@@ -47,7 +47,7 @@ class SimulatedJob:
 
     def tell(self, message_type: str, **fields: Any) -> None:
         self.messages += 1
-        message = {"type": message_type, "epoch": self.coordinator.epoch, **fields}
+        message = {"type": message_type, "generation": self.coordinator.generation, **fields}
         self.coordinator.handle(json.loads(wire.encode_message(message)))
 
     def ready(self, rank: int, domain: str | None = None) -> None:
@@ -70,7 +70,7 @@ class SimulatedJob:
         assert self.coordinator.layout
         self.tell("step_started", iteration=iteration)
         self.tell("step", fields={"iteration": iteration})
-        hosts = Counter(map(self.roster.node_of, self.coordinator.layout.host_ranks))
+        hosts = Counter(map(self.roster.node_of, self.coordinator.layout.healthy_ranks))
         for count in hosts.values():
             self.tell("snapshot", iteration=iteration, count=count)
 

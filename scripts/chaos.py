@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 
 from jobs import MOCK_DATA, OVERLAPPED, TINY_GPT, Job, state_gaps
-from megatron_ntp.control import operator
+from megatron_ntp.cli import operator
 from megatron_ntp.errors import UserError
 
 TP, PP, DP = 2, 2, 2

@@ -11,10 +11,10 @@ import torch
 import torch.nn.functional as F
 
 from megatron_ntp import device
-from megatron_ntp.control import wire
-from megatron_ntp.integration.quiet import quietly
-from megatron_ntp.plan import split
-from megatron_ntp.plan.shards import Grid, ParamInfo, StageShards
+from megatron_ntp.compat.quiet import quietly
+from megatron_ntp.layout import split
+from megatron_ntp.layout.shards import Grid, ParamInfo, StageShards
+from megatron_ntp.protocol import wire
 
 HEADS, KV_HEADS, TP = 64, 8, 8
 
@@ -63,9 +63,9 @@ def medians(*runs: Callable[[], None]) -> list[float]:
 
 def measure_snapshot(layer: Callable[[], None], scale: int) -> None:
     with quietly():
-        from megatron_ntp.recovery.snapshot import Snapshots
-        from megatron_ntp.recovery.state import Held
-        from megatron_ntp.recovery.store import Key, MirrorClient, MirrorStore
+        from megatron_ntp.snapshots.snapshot import Snapshots
+        from megatron_ntp.snapshots.state import Held
+        from megatron_ntp.snapshots.store import Key, MirrorClient, MirrorStore
     numel = 69_000_000 // scale**2  # a rank's shard of 70B at TP8 PP4 DP32
     tensors = [torch.randn(numel, device=device.current()) for _ in range(3)]
     state = SimpleNamespace(is_sharded=True, buffers=[], held={"p": Held((0, numel), tensors)})

@@ -14,7 +14,7 @@ from typing import Any, Self
 
 import psutil
 
-from megatron_ntp.control.wire import free_port
+from megatron_ntp.protocol.wire import free_port
 
 type Event = dict[str, Any]
 

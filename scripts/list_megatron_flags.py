@@ -1,11 +1,11 @@
-"""Prints analysis/megatron_flags.txt, which lets a CONFIG be checked without importing torch."""
+"""Prints megatron_flags.txt, which lets a CONFIG be checked without importing torch."""
 
 import argparse
 from collections.abc import Iterator
 
 from megatron.training.arguments import add_megatron_arguments
 
-from megatron_ntp.analysis.flag_kinds import flag_kinds
+from megatron_ntp.estimate.config.flag_kinds import flag_kinds
 
 
 def lines() -> Iterator[str]:

@@ -5,7 +5,7 @@ import argparse
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from megatron_ntp.integration.quiet import quietly
+from megatron_ntp.compat.quiet import quietly
 
 END_OF_DOCUMENT = 256
 TOKENIZER_FLAGS = "--tokenizer-type NullTokenizer --vocab-size 257 --null-tokenizer-eod-id 256"

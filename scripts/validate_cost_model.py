@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from megatron_ntp.analysis.cost import LossEstimate, estimate_loss
-from megatron_ntp.analysis.model import Model
 from megatron_ntp.errors import UserError
-from megatron_ntp.plan.split import even_span
+from megatron_ntp.estimate.config.model import Model
+from megatron_ntp.estimate.cost.estimates import LossEstimate, estimate_loss
+from megatron_ntp.layout.split import even_span
 
 
 class Run(NamedTuple):

@@ -14,8 +14,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-from megatron_ntp.analysis.job_config import megatron_flags
-from megatron_ntp.analysis.settings import DAY
+from megatron_ntp.estimate.config.job_config import megatron_flags
+from megatron_ntp.units import DAY
 from scripts.jobs import Job
 
 CONFIG = Path(__file__).parents[1] / "configs" / "tiny.yaml"

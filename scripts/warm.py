@@ -11,7 +11,7 @@ from unittest.mock import patch
 
 from jobs import Job
 from megatron_ntp import cli
-from megatron_ntp.launch import environment, flags
+from megatron_ntp.agent import environment, flags
 
 
 @cache
@@ -105,7 +105,7 @@ def _read_help_texts_once():
     """Each rank would parse Megatron's source for them, which is a third of a small job's time."""
     from megatron.training.argument_utils import ArgumentGroupFactory
 
-    from megatron_ntp.integration.arguments import megatron_parser
+    from megatron_ntp.rank.arguments import megatron_parser
 
     read, texts = ArgumentGroupFactory._get_field_docstrings, {}
     ArgumentGroupFactory._get_field_docstrings = lambda self, config: dict(
@@ -115,7 +115,7 @@ def _read_help_texts_once():
 
 
 if os.environ.pop("NTP_TEST_IS_TEMPLATE", None):
-    from megatron_ntp.launch import worker
+    from megatron_ntp.agent import worker
 
     os.environ.update(environment.for_ranks({}, resilient=True, has_gpu=False, on_loopback=True)[0])
     worker.import_everything()

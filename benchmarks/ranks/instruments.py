@@ -13,9 +13,9 @@ import torch
 from megatron.core.pipeline_parallel import schedules
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from megatron_ntp.integration import pretrain_gpt
-from megatron_ntp.recovery.snapshot import Snapshots
-from megatron_ntp.sync.exchange import Exchange
+from megatron_ntp.rank import pretrain_gpt
+from megatron_ntp.reshard.exchange import Exchange
+from megatron_ntp.snapshots.snapshot import Snapshots
 
 _PRODUCTS = {"mm", "addmm", "bmm", "baddbmm"}
 _LABELS = (

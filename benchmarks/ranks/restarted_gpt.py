@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from megatron_ntp.integration import release, seams
-from megatron_ntp.integration.fallbacks import Fallbacks
+from megatron_ntp.compat import patches, release
+from megatron_ntp.rank.fallbacks import Fallbacks
 
 
 class OnItsOwn(Fallbacks):
@@ -13,8 +13,8 @@ class OnItsOwn(Fallbacks):
 
 
 if __name__ == "__main__":
-    seams.install()
+    patches.install()
     from benchmarks.ranks import timed_gpt  # after the seams: it takes `pretrain` by name
 
-    with seams.handled_by(OnItsOwn(announce=False)):
+    with patches.handled_by(OnItsOwn(announce=False)):
         timed_gpt.main(timed_gpt.Recorder())

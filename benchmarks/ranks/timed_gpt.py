@@ -15,7 +15,8 @@ import torch.distributed as dist
 from megatron.training import get_args
 
 from benchmarks.ranks import instruments
-from megatron_ntp.integration import pretrain_gpt, release, seams
+from megatron_ntp.compat import patches, release
+from megatron_ntp.rank import pretrain_gpt
 
 
 class Recorder:
@@ -87,7 +88,7 @@ class Recorder:
 
 
 def main(recorder: Recorder) -> None:
-    with seams.handled_by(recorder):
+    with patches.handled_by(recorder):
         pretrain_gpt.main(recorder.forward_step)
 
 

@@ -15,7 +15,7 @@ from benchmarks.workloads import Workload
 
 _FUNCTIONS_SHOWN = 10
 # Without a pipeline, only the bridge sends and receives.
-_BRIDGE = ("gloo:send", "gloo:recv"), "ntp/wait/bridge"
+_RESHARD = ("gloo:send", "gloo:recv"), "ntp/wait/bridge"
 _SNAPSHOT = "ntp/snapshot", "ntp/wait/snapshot"
 
 
@@ -33,8 +33,8 @@ def _overlap(directory: Path, options: Namespace) -> tuple[list[Row], dict]:
         job = rota.add("degraded", flags, nodes=2, instruments=instruments)
         rota.run(steps + 1)
     for role, rank, transfers in (
-        ("host", 0, {"bridge": _BRIDGE, "snapshot": _SNAPSHOT}),
-        ("guest", workload.tp, {"bridge": _BRIDGE}),
+        ("host", 0, {"bridge": _RESHARD, "snapshot": _SNAPSHOT}),
+        ("guest", workload.tp, {"bridge": _RESHARD}),
     ):
         path = options.output / f"{role}.trace.json"
         shutil.copy(job.log_dir / f"rank{rank}.trace.json", path)

@@ -1,1 +1,1 @@
-"""The processes of `megatron-ntp run`."""
+"""The agent, which is one `run` command: it owns its ranks' processes."""

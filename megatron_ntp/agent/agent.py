@@ -8,18 +8,18 @@ from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
+from megatron_ntp.agent import output, slurm
+from megatron_ntp.agent.flags import Launch
+from megatron_ntp.agent.power import GuardianLink
+from megatron_ntp.agent.ranks import Ranks
+from megatron_ntp.agent.uplink import Uplink
+from megatron_ntp.agent.zygote import JOB_SIGNALS, Zygote
 from megatron_ntp.config import NtpConfig
 from megatron_ntp.console import say
-from megatron_ntp.control import wire
-from megatron_ntp.control.wire import Message
 from megatron_ntp.errors import UserError
-from megatron_ntp.launch import output, slurm
-from megatron_ntp.launch.flags import Launch
-from megatron_ntp.launch.power import GuardianLink
-from megatron_ntp.launch.ranks import Ranks
-from megatron_ntp.launch.uplink import Uplink
-from megatron_ntp.launch.zygote import JOB_SIGNALS, Zygote
-from megatron_ntp.recovery.store import MirrorStore
+from megatron_ntp.protocol import wire
+from megatron_ntp.protocol.wire import Message
+from megatron_ntp.snapshots.store import MirrorStore
 
 _FAREWELL_SECONDS = 2.0
 """How long a terminated agent waits for the coordinator to log it and tell the others."""
@@ -233,15 +233,17 @@ class Agent:
 
     def _note_committed(self, message: Message) -> None:
         order = self._latest.get("begin")
-        if order is None or order["epoch"] != message["epoch"]:
+        if order is None or order["generation"] != message["generation"]:
             return  # this node joined while that epoch was running
         if message["type"] == "begin":
             self._committed = message["resume"]
             self._snapshots.clear()
         else:
             self._committed = order["mirror"] | {k: message[k] for k in ("iteration", "slot")}
-        needed = self._committed and (self._committed["epoch"], self._committed["slot"])
-        self._store.keep_only(message["epoch"], lambda key: (key.epoch, key.slot) == needed)
+        needed = self._committed and (self._committed["generation"], self._committed["slot"])
+        self._store.keep_only(
+            message["generation"], lambda key: (key.generation, key.slot) == needed
+        )
 
     def _remember(self) -> Message:
         """What a new coordinator needs from this node."""
@@ -251,7 +253,7 @@ class Agent:
         if "exit_signal" in self._latest:
             self._uplink.send("exit_signal")
         return {
-            "epoch": self._latest.get("stop", {"epoch": 0})["epoch"],
+            "generation": self._latest.get("stop", {"generation": 0})["generation"],
             "order": order,
             "committed": self._committed,
             "down": down,
@@ -288,7 +290,7 @@ class Agent:
             self._ranks.lose(rank, f"no heartbeat for {seconds:.0f} s", time.time() - seconds)
         elif kind == "snapshot":
             # One message a step for the whole node.
-            self._snapshots[key := (message["epoch"], message["iteration"])] += 1
+            self._snapshots[key := (message["generation"], message["iteration"])] += 1
             if self._snapshots[key] == message["count"]:
                 del self._snapshots[key]
                 self._uplink.send(kind, **message)

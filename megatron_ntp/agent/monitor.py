@@ -21,7 +21,7 @@ from nvidia_resiliency_ext.fault_tolerance import (
 from nvidia_resiliency_ext.fault_tolerance.data import FT_RANK_MONITOR_IPC_SOCKET_ENV_VAR
 from nvidia_resiliency_ext.fault_tolerance.rank_monitor_server import RankMonitorLogger
 
-from megatron_ntp.control import wire
+from megatron_ntp.protocol import wire
 
 
 class _ReportingMonitor(RankMonitorServer):

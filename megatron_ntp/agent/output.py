@@ -5,7 +5,7 @@ import stat
 import threading
 from contextlib import suppress
 
-from megatron_ntp.control.link import Link
+from megatron_ntp.protocol.link import Link
 
 _STREAMS = (1, 2)
 

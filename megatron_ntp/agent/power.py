@@ -9,8 +9,8 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 
 from megatron_ntp.console import say
-from megatron_ntp.control import wire
-from megatron_ntp.control.wire import Message
+from megatron_ntp.protocol import wire
+from megatron_ntp.protocol.wire import Message
 
 LOOK_SECONDS = 5.0
 """Between looks at a boosted GPU."""
@@ -73,7 +73,7 @@ class GuardianLink:
         with theirs:
             reader, self._writer = await asyncio.open_unix_connection(sock=ours)
             path = [*sys.path, *filter(None, [self._import_path])]
-            module = [sys.executable, "-P", "-m", "megatron_ntp.launch.guardian"]
+            module = [sys.executable, "-P", "-m", "megatron_ntp.power.guardian"]
             self._process = subprocess.Popen(
                 [*module, str(theirs.fileno()), *self._arguments],
                 stdin=subprocess.DEVNULL,

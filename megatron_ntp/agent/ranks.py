@@ -11,9 +11,9 @@ from contextlib import suppress
 
 import psutil
 
-from megatron_ntp.control import wire
-from megatron_ntp.control.wire import Message
-from megatron_ntp.launch.zygote import Zygote, end_group
+from megatron_ntp.agent.zygote import Zygote, end_group
+from megatron_ntp.protocol import wire
+from megatron_ntp.protocol.wire import Message
 
 _LONGEST_BACKOFF = 64
 _HEALTHY_SECONDS = 3600.0

@@ -10,15 +10,16 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from megatron_ntp.agent.flags import Launch, is_this_machine
 from megatron_ntp.config import NtpConfig
-from megatron_ntp.control import terms, wire
-from megatron_ntp.control.roster import Roster
-from megatron_ntp.control.server import CoordinatorServer
-from megatron_ntp.control.watchdog import STARTUP_SECONDS
-from megatron_ntp.control.wire import Message
+from megatron_ntp.coordinator import terms
+from megatron_ntp.coordinator.roster import Roster
+from megatron_ntp.coordinator.server import CoordinatorServer
+from megatron_ntp.coordinator.watchdog import STARTUP_SECONDS
 from megatron_ntp.errors import UserError
-from megatron_ntp.launch.flags import Launch, is_this_machine
-from megatron_ntp.launch.journal import Journal
+from megatron_ntp.events.journal import Journal
+from megatron_ntp.protocol import wire
+from megatron_ntp.protocol.wire import Message
 
 _RETRY_SECONDS = 0.2
 

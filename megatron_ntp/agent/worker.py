@@ -13,22 +13,22 @@ import warnings
 from contextlib import ExitStack
 from typing import Any
 
+from megatron_ntp.agent import output
+from megatron_ntp.agent.zygote import JOB_SIGNALS
+from megatron_ntp.compat.quiet import quietly
 from megatron_ntp.config import Drill, NtpConfig, Parser
-from megatron_ntp.control.link import Link
-from megatron_ntp.errors import EpochAborted, UserError
-from megatron_ntp.integration.quiet import quietly
-from megatron_ntp.launch import output
-from megatron_ntp.launch.zygote import JOB_SIGNALS
+from megatron_ntp.errors import GenerationAborted, UserError
+from megatron_ntp.protocol.link import Link
 
-_OWN_SCRIPT = "megatron_ntp.integration.pretrain_gpt"
+_OWN_SCRIPT = "megatron_ntp.rank.pretrain_gpt"
 
 
 def import_everything() -> None:
     with quietly():
-        importlib.import_module("megatron_ntp.integration.seams").install()
-        for module in ("integration.supervisor", "integration.fallbacks", "launch.monitor"):
+        importlib.import_module("megatron_ntp.compat.patches").install()
+        for module in ("rank.supervisor", "rank.fallbacks", "agent.monitor"):
             importlib.import_module(f"megatron_ntp.{module}")
-    importlib.import_module("megatron_ntp.integration.arguments").megatron_parser()
+    importlib.import_module("megatron_ntp.rank.arguments").megatron_parser()
     gc.freeze()  # a recovery collects garbage, and need not walk a million imported objects
 
 
@@ -48,13 +48,12 @@ def _train(request: dict[str, Any], link: Link) -> None:
     if gpus_at_launch:
         device.hide_lost_gpus(local_rank, gpus_at_launch)
     import_everything()  # which may start CUDA
-    from megatron_ntp.device import groups
-    from megatron_ntp.integration import seams
-    from megatron_ntp.integration.arguments import ArgumentChecks
-    from megatron_ntp.integration.drills import Drills
-    from megatron_ntp.integration.fallbacks import Fallbacks
-    from megatron_ntp.integration.supervisor import Supervisor
-    from megatron_ntp.launch.monitor import watch_this_rank
+    from megatron_ntp.agent.monitor import watch_this_rank
+    from megatron_ntp.compat import groups, patches
+    from megatron_ntp.rank.arguments import ArgumentChecks
+    from megatron_ntp.rank.drills import Drills
+    from megatron_ntp.rank.fallbacks import Fallbacks
+    from megatron_ntp.rank.supervisor import Supervisor
 
     config, arguments = NtpConfig.split_from(request["arguments"])
     device.select(local_rank, gpus_at_launch)
@@ -69,7 +68,7 @@ def _train(request: dict[str, Any], link: Link) -> None:
     argparse.ArgumentParser.error = Parser.error  # type: ignore[method-assign, assignment]
     with ExitStack() as stack:
         for handler in (Fallbacks(speaks), ArgumentChecks(config, arguments, speaks), supervisor):
-            stack.enter_context(seams.handled_by(handler))
+            stack.enter_context(patches.handled_by(handler))
         try:
             _run_script(request, arguments)
         except SystemExit as stop:
@@ -78,7 +77,7 @@ def _train(request: dict[str, Any], link: Link) -> None:
     if not supervisor.was_called:
         raise UserError("the training script ended without calling Megatron's pretrain()")
     if not config.enabled:
-        link.send("finished", epoch=0, iteration=supervisor.iteration)
+        link.send("finished", generation=0, iteration=supervisor.iteration)
 
 
 def main(request: dict[str, Any]) -> int:
@@ -92,10 +91,10 @@ def main(request: dict[str, Any]) -> int:
     output.follow_agent(link)
     try:
         _train(request, link)
-    except EpochAborted:
+    except GenerationAborted:
         pass  # the job has ended, and this rank had no part in its last epoch's loop
     except BaseException as error:  # PyTorch's CheckpointException is not an Exception
-        from megatron_ntp.integration.trouble import trouble_report
+        from megatron_ntp.rank.trouble import trouble_report
 
         if link.latest("exit"):
             raise

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import psutil
 
-from megatron_ntp.control import wire
+from megatron_ntp.protocol import wire
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 JOB_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
@@ -50,11 +50,11 @@ def _become(request: dict[str, Any], private: list[int]) -> NoReturn:
         for descriptor in private:
             os.close(descriptor)
         if request["rank"] is None:
-            from megatron_ntp.launch import monitor
+            from megatron_ntp.agent import monitor
 
             monitor.main(request)
         else:
-            from megatron_ntp.launch import worker
+            from megatron_ntp.agent import worker
 
             status = worker.main(request)
     except BaseException:
@@ -71,7 +71,7 @@ def _serve(reports: int, imports_once: bool) -> None:
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
     if imports_once:
         with contextlib.suppress(Exception):  # each rank meets the error again, and reports it
-            from megatron_ntp.launch import worker
+            from megatron_ntp.agent import worker
 
             worker.import_everything()
     woken, wake = os.pipe2(os.O_NONBLOCK)

@@ -9,22 +9,22 @@ from collections.abc import Sequence
 from megatron_ntp.console import say
 from megatron_ntp.errors import UserError
 
-# Command -> ("module:function", summary). Modules load on demand, since most never need torch.
+# Each is a module of this package. They load on demand, since most never need torch.
 COMMANDS = {
-    "run": ("launch.run:main", "launch a job, in place of torchrun"),
-    "check": ("integration.check:main", "say whether a job can run with NTP, and at what cost"),
-    "status": ("analysis.status:main", "show a job's step, TP degrees and goodput"),
-    "drain": ("control.operator:drain", "take a live rank out at the next step boundary"),
-    "restore": ("control.operator:restore", "let a rank rejoin"),
-    "exclude": ("control.operator:exclude", "list the failed hosts, for sbatch --exclude"),
-    "report": ("analysis.report:main", "show goodput, and where the rest went"),
-    "simulate": ("analysis.simulate:main", "predict each recovery strategy's goodput"),
-    "plan": ("analysis.plan:main", "search for the best parallelism and print its flags"),
+    "run": "launch a job, in place of torchrun",
+    "check": "say whether a job can run with NTP, and at what cost",
+    "status": "show a job's step, TP degrees and goodput",
+    "drain": "take a live rank out at the next step boundary",
+    "restore": "let a rank rejoin",
+    "exclude": "list the failed hosts, for sbatch --exclude",
+    "report": "show goodput, and where the rest went",
+    "simulate": "predict each recovery strategy's goodput",
+    "plan": "search for the best parallelism and print its flags",
 }
 
 
 def _usage() -> str:
-    rows = "\n".join(f"  {name:9} {summary}" for name, (_, summary) in COMMANDS.items())
+    rows = "\n".join(f"  {name:9} {summary}" for name, summary in COMMANDS.items())
     return f"usage: megatron-ntp COMMAND [--help] ...\n\n{rows}"
 
 
@@ -37,9 +37,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         problem = f"megatron-ntp: unknown command {command!r}\n" if command else ""
         print(problem + _usage(), file=sys.stderr)
         return 2
-    module, function = COMMANDS[command][0].split(":")
     try:
-        return getattr(importlib.import_module(f"megatron_ntp.{module}"), function)(rest)
+        return importlib.import_module(f"{__name__}.{command}").main(rest)
     except UserError as error:
         say(f"error: {error}")
         return 2

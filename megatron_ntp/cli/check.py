@@ -9,13 +9,13 @@ from contextlib import redirect_stdout
 from dataclasses import asdict
 from typing import Any
 
-from megatron_ntp.analysis.cost import estimate_loss
-from megatron_ntp.analysis.hardware import GIB
+from megatron_ntp.compat import offers, patches
+from megatron_ntp.compat.quiet import quietly
 from megatron_ntp.config import NtpConfig, Parser, at_least
 from megatron_ntp.console import say
 from megatron_ntp.errors import UserError
-from megatron_ntp.integration import offers, seams
-from megatron_ntp.integration.quiet import quietly
+from megatron_ntp.estimate.cost.estimates import estimate_loss
+from megatron_ntp.units import GIB
 
 
 def _validated(arguments: list[str], config: NtpConfig, world_size: int) -> Any:
@@ -25,18 +25,19 @@ def _validated(arguments: list[str], config: NtpConfig, world_size: int) -> Any:
         RANK="0",
         WORLD_SIZE=str(world_size),
     )
-    seams.install()
+    patches.install()
     from megatron.training import argument_utils
     from megatron.training import arguments as megatron_arguments
 
-    from megatron_ntp.integration import fallbacks, release
-    from megatron_ntp.integration.arguments import ArgumentChecks, last_batch_size, rejections
+    from megatron_ntp.compat import release
+    from megatron_ntp.rank import fallbacks
+    from megatron_ntp.rank.arguments import ArgumentChecks, last_batch_size, rejections
 
     fallbacks.Fallbacks(announce=False)
     sys.argv = ["pretrain_gpt.py", *arguments]
     argparse.ArgumentParser.error = Parser.error  # type: ignore[method-assign, assignment]
     args = megatron_arguments.parse_args()
-    with seams.handled_by(ArgumentChecks(config, arguments, is_first_rank=False)):
+    with patches.handled_by(ArgumentChecks(config, arguments, is_first_rank=False)):
         megatron_arguments.validate_args(args, {})
     # The model's shape is checked here, where there may be no TE for the job to use.
     without_te = argparse.Namespace(**vars(args) | fallbacks.WITHOUT_TE | {"fp8": None})

@@ -1,16 +1,16 @@
-"""The `drain`, `restore` and `exclude` commands."""
+"""Carries an operator's request about one rank to the running job."""
 
 import json
 import socket
 from pathlib import Path
 
 from megatron_ntp.config import Parser
-from megatron_ntp.control import terms, wire
-from megatron_ntp.control.events import FILE_NAME, read
+from megatron_ntp.coordinator import terms
 from megatron_ntp.errors import UserError
+from megatron_ntp.protocol import wire
 
 
-def _ask(action: str, outcome: str, argv: list[str]) -> int:
+def ask(action: str, outcome: str, argv: list[str]) -> int:
     parser = Parser(prog=f"megatron-ntp {action}", description=f"The rank {outcome}.")
     parser.add_argument("log_dir", type=Path, metavar="LOG_DIR")
     parser.add_argument("--rank", type=int, required=True, help="its number at launch")
@@ -28,34 +28,4 @@ def _ask(action: str, outcome: str, argv: list[str]) -> int:
     if answer["refusal"]:
         raise UserError(answer["refusal"])
     print(f"rank {args.rank} {outcome}")
-    return 0
-
-
-def drain(argv: list[str]) -> int:
-    return _ask("drain", "leaves at a step boundary", argv)
-
-
-def restore(argv: list[str]) -> int:
-    return _ask("restore", "rejoins at a step boundary, once it has passed its health check", argv)
-
-
-def exclude(argv: list[str]) -> int:
-    parser = Parser(
-        prog="megatron-ntp exclude",
-        description="Print each host whose failed GPU has not returned, for sbatch --exclude.",
-    )
-    parser.add_argument("log_dir", type=Path, metavar="LOG_DIR")
-    path = parser.parse_args(argv).log_dir / FILE_NAME
-    if not path.is_file():
-        raise UserError(f"{path} does not exist")
-    host_of: dict[int, str] = {}
-    failed: set[tuple[str, int]] = set()
-    for event in read(path):
-        if event["event"] == "rank_started":
-            host_of[event["rank"]] = event["host"]
-        elif event["event"] == "fault" or (event["event"] == "drained" and event.get("cause")):
-            failed |= set(zip(event["hosts"], event["ranks"], strict=True))
-        elif event["event"] == "returned":
-            failed -= {(host_of[rank], rank) for rank in event["ranks"]}
-    print(",".join(sorted({host for host, _ in failed if host})))
     return 0

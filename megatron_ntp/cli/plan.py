@@ -9,16 +9,15 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from megatron_ntp.analysis import search
-from megatron_ntp.analysis.flag_kinds import command_line
-from megatron_ntp.analysis.hardware import GIB
-from megatron_ntp.analysis.job_config import Config, add_config_arguments, config_from
-from megatron_ntp.analysis.search import Candidate, Ranking, Space
-from megatron_ntp.analysis.settings import DAY
-from megatron_ntp.analysis.tables import duration, render
-from megatron_ntp.analysis.trial import run_trials
 from megatron_ntp.config import Parser, at_least
 from megatron_ntp.errors import UserError
+from megatron_ntp.estimate.config.flag_kinds import command_line
+from megatron_ntp.estimate.config.job_config import Config, add_config_arguments, config_from
+from megatron_ntp.estimate.search import ranking as search
+from megatron_ntp.estimate.search.ranking import Candidate, Ranking, Space
+from megatron_ntp.estimate.search.trial import run_trials
+from megatron_ntp.units import DAY, GIB
+from megatron_ntp.views.tables import duration, render
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -4,12 +4,12 @@ import json
 from pathlib import Path
 from typing import Any
 
-from megatron_ntp.analysis import page
-from megatron_ntp.analysis.run_charts import RunCharts
-from megatron_ntp.analysis.run_log import RunLog
-from megatron_ntp.analysis.tables import Table, duration, render
 from megatron_ntp.config import Parser
 from megatron_ntp.errors import UserError
+from megatron_ntp.events.run_log import RunLog
+from megatron_ntp.views import page
+from megatron_ntp.views.run_charts import RunCharts
+from megatron_ntp.views.tables import Table, duration, render
 
 _FAULTS_IN_TERMINAL = 10
 

@@ -7,12 +7,12 @@ import tempfile
 import time
 from pathlib import Path
 
+from megatron_ntp.agent import environment, flags, slurm, zygote
+from megatron_ntp.agent.agent import Agent
 from megatron_ntp.config import NtpConfig, Parser
 from megatron_ntp.console import say
-from megatron_ntp.control import wire
 from megatron_ntp.errors import UserError
-from megatron_ntp.launch import environment, flags, slurm, zygote
-from megatron_ntp.launch.agent import Agent
+from megatron_ntp.protocol import wire
 
 _LONGEST_SOCKET_DIRECTORY = 60
 

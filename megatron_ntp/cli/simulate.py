@@ -10,20 +10,21 @@ from typing import Any
 
 import numpy as np
 
-from megatron_ntp.analysis import simulation_views, simulator
-from megatron_ntp.analysis.calibration import calibrated
-from megatron_ntp.analysis.cost import CostModel
-from megatron_ntp.analysis.damage import History
-from megatron_ntp.analysis.hardware import GIB
-from megatron_ntp.analysis.inputs import suggestion
-from megatron_ntp.analysis.job_config import Config, add_config_arguments, config_from
-from megatron_ntp.analysis.outages import GPU_CLASS_ONLY
-from megatron_ntp.analysis.run_log import RunLog
-from megatron_ntp.analysis.scenario import Scenario
-from megatron_ntp.analysis.settings import Failures
-from megatron_ntp.analysis.trace import Trace, read_trace
 from megatron_ntp.config import Parser, at_least
 from megatron_ntp.errors import UserError
+from megatron_ntp.estimate.config.inputs import suggestion
+from megatron_ntp.estimate.config.job_config import Config, add_config_arguments, config_from
+from megatron_ntp.estimate.config.settings import Failures
+from megatron_ntp.estimate.cost.estimates import CostModel
+from megatron_ntp.estimate.failures import simulator
+from megatron_ntp.estimate.failures.calibration import calibrated
+from megatron_ntp.estimate.failures.damage import History
+from megatron_ntp.estimate.failures.outages import GPU_CLASS_ONLY
+from megatron_ntp.estimate.failures.scenario import Scenario
+from megatron_ntp.estimate.failures.trace import Trace, read_trace
+from megatron_ntp.events.run_log import RunLog
+from megatron_ntp.units import GIB
+from megatron_ntp.views import simulation as simulation_views
 
 _FAULTS_WANTED = 20_000  # Over all runs. A large cluster varies little from run to run.
 _MOST_FAULTS = 5_000_000

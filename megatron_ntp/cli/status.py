@@ -4,9 +4,9 @@ import json
 import time
 from pathlib import Path
 
-from megatron_ntp.analysis.run_log import RunLog
-from megatron_ntp.analysis.tables import duration, render
 from megatron_ntp.config import Parser
+from megatron_ntp.events.run_log import RunLog
+from megatron_ntp.views.tables import duration, render
 
 _GROUPS_LISTED = 32
 

@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 
 from megatron_ntp import device
-from megatron_ntp.errors import EpochAborted
+from megatron_ntp.errors import GenerationAborted
 
 type _Outcome = tuple[Any, BaseException | None]
 
@@ -84,7 +84,7 @@ class Aborter:
 
     def check(self) -> None:
         if self.aborted:
-            raise EpochAborted
+            raise GenerationAborted
 
     def wait_for[T](self, call: Callable[[], T]) -> T:
         """The result of a blocking call, unless the epoch is aborted first."""

@@ -9,7 +9,7 @@ import queue
 from collections.abc import Callable
 from typing import Any
 
-from megatron_ntp.integration import offers
+from megatron_ntp.compat import offers
 
 _NVRX_WRITER = "nvidia_resiliency_ext.checkpointing.async_ckpt.filesystem_async"
 _OWN_WRITER = "megatron.core.dist_checkpointing.strategies.filesystem_async"

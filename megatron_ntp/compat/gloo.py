@@ -13,7 +13,7 @@ from weakref import WeakSet
 import torch
 import torch.distributed as dist
 
-from megatron_ntp.device.abort import Aborter
+from megatron_ntp.compat.abort import Aborter
 
 _SHORT_WAIT = timedelta(seconds=0.5)
 # A timeout closes the connection of a send or a receive, and a reduce-scatter ignores it.

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from megatron_ntp import device
-from megatron_ntp.device import gloo, nccl, nccl2
+from megatron_ntp.compat import gloo, nccl, nccl2
 
 type Messages = Mapping[int, torch.Tensor]
 """By peer."""

@@ -18,8 +18,8 @@ import torch
 import torch.distributed as dist
 
 from megatron_ntp import device
-from megatron_ntp.device import nccl2
-from megatron_ntp.device.abort import Aborter
+from megatron_ntp.compat import nccl2
+from megatron_ntp.compat.abort import Aborter
 
 COLLECTIVES = (
     "_allgather_base _reduce_scatter_base allgather allgather_coalesced "

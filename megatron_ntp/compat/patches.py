@@ -10,13 +10,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from megatron_ntp.integration import offers
+from megatron_ntp.compat import offers
 
 _TRAINING = "megatron.training.training"
 _COUNTS_SAMPLES = "_get_samples_seen_in_iteration"
 
 # Owner -> function -> the leading parameters that handlers rely on.
-_SEAMS = {
+_PATCHES = {
     _TRAINING: {
         "pretrain": "cfg_container",
         "setup_model_and_optimizer": "",
@@ -48,7 +48,7 @@ _SEAMS = {
     },
 }
 # Their handlers only skip or mend what these do, so a Megatron that lacks them needs no patch.
-_OPTIONAL_SEAMS = {
+_OPTIONAL_PATCHES = {
     _TRAINING: {"set_jit_fusion_options": "", "warmup_training_kernels": ""},
     "megatron.core.datasets.utils": {"compile_helpers": ""},
     "megatron.core.optimizer.distrib_optimizer:DistributedOptimizer": {
@@ -59,8 +59,8 @@ _OPTIONAL_SEAMS = {
         "get_model_world_size": "self",
     },
 }
-_NEWER_LOOP_SEAMS = {_TRAINING: {_COUNTS_SAMPLES: "losses_reduced"}}
-_OLDER_LOOP_SEAMS = {
+_NEWER_LOOP_PATCHES = {_TRAINING: {_COUNTS_SAMPLES: "losses_reduced"}}
+_OLDER_LOOP_PATCHES = {
     _TRAINING: {
         "train_step": "forward_step_func data_iterator model optimizer opt_param_scheduler",
         "num_floating_point_operations": "args batch_size",
@@ -101,14 +101,18 @@ def has_older_loop() -> bool:
     return not offers.has("megatron.training.global_vars", "get_train_state")
 
 
-def _seams_to_patch() -> dict[tuple[str, str], list[str]]:
-    tables = _SEAMS, _OPTIONAL_SEAMS, _OLDER_LOOP_SEAMS if has_older_loop() else _NEWER_LOOP_SEAMS
+def _places_to_patch() -> dict[tuple[str, str], list[str]]:
+    tables = (
+        _PATCHES,
+        _OPTIONAL_PATCHES,
+        _OLDER_LOOP_PATCHES if has_older_loop() else _NEWER_LOOP_PATCHES,
+    )
     return {
         (owner, name): parameters.split()
         for table in tables
         for owner, functions in table.items()
         for name, parameters in functions.items()
-        if table is not _OPTIONAL_SEAMS or hasattr(offers.find(owner), name)
+        if table is not _OPTIONAL_PATCHES or hasattr(offers.find(owner), name)
     }
 
 
@@ -135,23 +139,23 @@ def _needed_to_start_again() -> dict[str, str]:
 def install() -> None:
     """Patches nothing unless Megatron has all that NTP needs; else it names all that is missing."""
     offers.import_megatron()
-    seams = _seams_to_patch()
+    patches = _places_to_patch()
     misfits = [
         f"{offers.dotted(*place)}({', '.join([*parameters, '...'])})"
-        for place, parameters in seams.items()
+        for place, parameters in patches.items()
         if not _fits(*place, parameters)
     ]
     lacks = offers.missing(offers.NEEDED) + offers.missing(_needed_to_start_again())
     offers.refuse(misfits + lacks + offers.missing_flags())
 
-    importlib.import_module("megatron_ntp.integration.old_names").install()
-    for path, name in seams:
+    importlib.import_module("megatron_ntp.compat.old_names").install()
+    for path, name in patches:
         owner = offers.find(path)
         setattr(owner, name, _dispatcher(name, getattr(owner, name)))
     training = offers.find(_TRAINING)
     offers.find("megatron.training").pretrain = training.pretrain
     if has_older_loop():
-        from megatron_ntp.integration import older_loop
+        from megatron_ntp.compat import older_loop
 
         setattr(training, _COUNTS_SAMPLES, _dispatcher(_COUNTS_SAMPLES, older_loop.nominal_samples))
         _handlers.insert(0, older_loop.LOOP)

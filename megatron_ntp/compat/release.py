@@ -12,10 +12,10 @@ from megatron.core import num_microbatches_calculator
 from megatron.core.transformer.moe.moe_logging import destroy_moe_metrics_tracker
 from megatron.training import get_args, global_vars, initialize, training
 
-from megatron_ntp.integration import async_saves, offers, seams
-from megatron_ntp.integration.older_loop import LOOP
+from megatron_ntp.compat import async_saves, offers, patches
+from megatron_ntp.compat.older_loop import LOOP
 
-_HAS_TRAIN_STATE = not seams.has_older_loop()
+_HAS_TRAIN_STATE = not patches.has_older_loop()
 _PARSER_STARTS_SERVICES = not hasattr(global_vars, "initialize_runtime_services")
 _PRETRAIN_STARTS_SERVICES = hasattr(initialize, "initialize_runtime_services")
 _PROGRESS = (

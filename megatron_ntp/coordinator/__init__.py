@@ -1,1 +1,1 @@
-"""Membership, commits and the event log. No torch, no Megatron."""
+"""Membership, blame, commits and succession. One agent of a job runs this."""

@@ -8,8 +8,8 @@ from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
-from megatron_ntp.control.wire import Message
-from megatron_ntp.plan.placement import Layout, world_of
+from megatron_ntp.layout.placement import Layout, world_of
+from megatron_ntp.protocol.wire import Message
 
 RETRIES = 3
 """Interruptions of one step that look like the job's own doing, before the job is ended."""
@@ -88,7 +88,7 @@ class Judge:
         short_of_memory = {trouble["rank"] for trouble in out_of_memory}
         if errors := incident.of_kind("error"):
             verdict.fatal = errors[0]
-        elif short_of_memory & set(layout.host_ranks):
+        elif short_of_memory & set(layout.healthy_ranks):
             verdict.fatal = out_of_memory[0]
         elif out_of_memory:
             self.too_big |= _teams_of(short_of_memory, layout)

@@ -5,14 +5,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from megatron_ntp.control.wire import Message
+from megatron_ntp.protocol.wire import Message
 
 
 @dataclass
 class Mirror:
     """Where one epoch's snapshots are kept."""
 
-    epoch: int
+    generation: int
     missing: list[int]
     """The ranks that the epoch's layout lacked."""
     buddies: list[int | None]
@@ -39,7 +39,7 @@ def choose_buddies(hosts: Mapping[int, str], nodes: int) -> list[int | None]:
     return buddies
 
 
-class Ledger:
+class Commits:
     def __init__(self) -> None:
         self.committed: Mirror | None = None
         self.current: Mirror | None = None
@@ -48,13 +48,13 @@ class Ledger:
         self._reports: dict[int, int] = {}
         self._steps: list[dict[str, Any]] = []
 
-    def begin_epoch(self, mirror: Mirror, owners: int) -> None:
+    def begin_generation(self, mirror: Mirror, owners: int) -> None:
         self.current, self._owners = mirror, owners
         self._reports.clear()
         self._steps.clear()
 
     def is_current(self, message: Message) -> bool:
-        return self.current is not None and message["epoch"] == self.current.epoch
+        return self.current is not None and message["generation"] == self.current.generation
 
     def add_step(self, step: dict[str, Any]) -> None:
         self._steps.append(step)

@@ -10,12 +10,12 @@ from dataclasses import asdict
 from typing import Any
 
 from megatron_ntp.config import NtpConfig
-from megatron_ntp.control.blame import Incident, Judge
-from megatron_ntp.control.ledger import Ledger, Mirror, choose_buddies
-from megatron_ntp.control.roster import Roster
-from megatron_ntp.control.watchdog import Watchdog
-from megatron_ntp.control.wire import Message
-from megatron_ntp.plan.placement import Layout, Topology, place
+from megatron_ntp.coordinator.blame import Incident, Judge
+from megatron_ntp.coordinator.commits import Commits, Mirror, choose_buddies
+from megatron_ntp.coordinator.roster import Roster
+from megatron_ntp.coordinator.watchdog import Watchdog
+from megatron_ntp.layout.placement import Layout, Topology, place
+from megatron_ntp.protocol.wire import Message
 
 
 class Coordinator:
@@ -29,11 +29,11 @@ class Coordinator:
     ) -> None:
         """`send(node, message)` reaches one node's agent, or all of them if `node` is None."""
         self.config, self.roster, self.log, self.send, self.clock = config, roster, log, send, clock
-        self.ledger, self.judge = Ledger(), Judge(roster.neighbours)
+        self.ledger, self.judge = Commits(), Judge(roster.neighbours)
         self.watchdog = Watchdog(config.hang_timeout, clock)
         self.topology: Topology | None = None
         self.layout: Layout | None = None
-        self.epoch = 0
+        self.generation = 0
         self.exit_code: int | None = None
         self.has_trained = False
         self.incident: Incident | None = Incident(clock(), planned=True)
@@ -83,7 +83,7 @@ class Coordinator:
 
     def _on_ready(self, message: Message) -> None:
         rank, roster = message["rank"], self.roster
-        if message["epoch"] != self.epoch:
+        if message["generation"] != self.generation:
             return
         self._job, roster.gpus[rank] = message["job"], message["gpu"]
         if message["domain"]:
@@ -170,7 +170,7 @@ class Coordinator:
         paused, self._pausing = self._pausing, self._wants_another_layout()
         assert self.ledger.committed
         slot = self.ledger.committed.slot
-        fields = {"epoch": message["epoch"], "iteration": iteration, "slot": slot}
+        fields = {"generation": message["generation"], "iteration": iteration, "slot": slot}
         self.send(None, {"type": "commit", "pause_next": self._pausing, **fields})
         if paused:
             self.interrupt(self.clock()).planned = True
@@ -261,11 +261,11 @@ class Coordinator:
     def interrupt(self, began: float) -> Incident:
         if self.incident is None:
             self.incident = Incident(began)
-            self.epoch += 1
+            self.generation += 1
             self.waiting = set(range(self.roster.world_size)) - self.roster.down
             self._idle_since = self._idle_since or self.clock()
             self.watchdog.stopping()
-            self.send(None, {"type": "stop", "epoch": self.epoch})
+            self.send(None, {"type": "stop", "generation": self.generation})
         return self.incident
 
     def _log_steps(self, up_to: float = float("inf")) -> bool:
@@ -300,7 +300,7 @@ class Coordinator:
         if self.topology is None:
             self.topology = self.roster.topology(self._job, self.config)
         layout = place(self.topology, self._unavailable())
-        if verdict.respawned and not (layout and layout.has_nominal_hosts(self.topology)):
+        if verdict.respawned and not (layout and layout.has_nominal_shape(self.topology)):
             self.waiting = set(verdict.respawned)
             return self.watchdog.starting_processes()
         if layout is None and self.judge.benched:
@@ -324,15 +324,17 @@ class Coordinator:
                 gpus=[roster.gpus.get(rank) for rank in range(roster.world_size)],
             )
         if ledger.committed and (then := place(topology, set(ledger.committed.missing))):
-            ledger.forget_unless_whole([roster.node_of(rank) for rank in then.host_ranks])
-        mirror = Mirror(self.epoch, self._missing, choose_buddies(roster.live_hosts(), roster.size))
+            ledger.forget_unless_whole([roster.node_of(rank) for rank in then.healthy_ranks])
+        mirror = Mirror(
+            self.generation, self._missing, choose_buddies(roster.live_hosts(), roster.size)
+        )
         self.layout, self.incident, self._pausing = layout, None, False
-        self._unfinished = set(layout.host_ranks)
-        ledger.begin_epoch(mirror, owners=len(self._unfinished))
-        self.watchdog.epoch_began(self._job["collective_timeout"])
+        self._unfinished = set(layout.healthy_ranks)
+        ledger.begin_generation(mirror, owners=len(self._unfinished))
+        self.watchdog.generation_began(self._job["collective_timeout"])
         order = {
             "type": "begin",
-            "epoch": self.epoch,
+            "generation": self.generation,
             "topology": asdict(topology),
             "nodes": [roster.nodes.get(node) for node in range(roster.size)],
             "mirror": asdict(mirror),

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from megatron_ntp.config import NtpConfig
-from megatron_ntp.plan.placement import Topology
+from megatron_ntp.layout.placement import Topology
 
 
 @dataclass
@@ -70,7 +70,7 @@ class Roster:
             team=job["team"],
             spares=config.spares,
             min_tp=config.min_tp_size if config.enabled else 1,
-            host_degrees=job["host_degrees"],
-            host_teams=job["host_teams"],
+            fallback_degrees=job["fallback_degrees"],
+            fallback_teams=job["fallback_teams"],
             domains=domains,
         )

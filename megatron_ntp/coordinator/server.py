@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from megatron_ntp.config import NtpConfig
-from megatron_ntp.control import terms, wire
-from megatron_ntp.control.coordinator import Coordinator
-from megatron_ntp.control.power.desk import PowerDesk
-from megatron_ntp.control.roster import Roster
-from megatron_ntp.control.succession import take_over
-from megatron_ntp.control.wire import Message
+from megatron_ntp.coordinator import terms
+from megatron_ntp.coordinator.machine import Coordinator
+from megatron_ntp.coordinator.roster import Roster
+from megatron_ntp.coordinator.succession import take_over
+from megatron_ntp.power.desk import PowerDesk
+from megatron_ntp.protocol import wire
+from megatron_ntp.protocol.wire import Message
 
 TICK_SECONDS = 0.25
 
@@ -154,7 +155,7 @@ class CoordinatorServer:
         job = {"torch_store": [self.term.address, self._torch_port], "launched": self._launched}
         writer.write(wire.encode("welcome", node=node, term=self.term, **job))
         if self._memories is None:
-            writer.write(wire.encode("stop", epoch=coordinator.epoch))
+            writer.write(wire.encode("stop", generation=coordinator.generation))
         else:
             self._memories[node] = hello["memory"]
             if len(self._memories) >= hello["memory"]["live_nodes"] - 1:

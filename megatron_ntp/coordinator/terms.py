@@ -8,7 +8,7 @@ import json
 from pathlib import Path
 from typing import NamedTuple
 
-from megatron_ntp.control.wire import publish
+from megatron_ntp.protocol.wire import publish
 
 
 class Term(NamedTuple):

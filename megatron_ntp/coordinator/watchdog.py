@@ -33,7 +33,7 @@ class Watchdog:
     def stopping(self) -> None:
         self._allow(stop_seconds(self._hang_timeout))
 
-    def epoch_began(self, collective_timeout: float) -> None:
+    def generation_began(self, collective_timeout: float) -> None:
         self._collective_timeout, self._slowest_step = collective_timeout, None
         self._allow(max(BETWEEN_STEPS_SECONDS, collective_timeout))
 

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import torch
 
-from megatron_ntp.control import nvml
+from megatron_ntp import nvml
 from megatron_ntp.errors import UserError
 
 

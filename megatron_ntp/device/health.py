@@ -10,8 +10,8 @@ import torch
 from nvidia_resiliency_ext.shared_utils.health_check import GPUHealthCheck
 
 from megatron_ntp import device
-from megatron_ntp.control.nvml import nvlink_domain, reachable_gpus
-from megatron_ntp.control.power.nvml import NvmlPower
+from megatron_ntp.nvml import nvlink_domain, reachable_gpus
+from megatron_ntp.power.nvml import NvmlPower
 
 STRAGGLER_SCORE = 0.75
 """NVRx's default threshold for a GPU's speed against its own best."""

@@ -1,1 +1,1 @@
-"""Goodput: measured, simulated and planned. No torch."""
+"""Predicts a job's speed, memory and goodput. No torch, and no running job needs it."""

@@ -44,7 +44,7 @@ class _Steps:
     """The time, weighted by the share of GPUs that trained."""
 
 
-class Ledger:
+class TimeLedger:
     """Steps carve up the clock, and other events claim the gaps between them.
 
     A step's line is written only once it commits, so claims may arrive before earlier steps do.

@@ -4,9 +4,9 @@ import time
 from pathlib import Path
 from typing import Any
 
-from megatron_ntp.analysis.live import LiveGoodput
 from megatron_ntp.console import say
-from megatron_ntp.control.events import FILE_NAME, EventLog, read
+from megatron_ntp.events.log import FILE_NAME, EventLog, read
+from megatron_ntp.events.metrics import LiveGoodput
 
 _PROMETHEUS_SECONDS = 5.0
 _ANNOUNCEMENTS = {

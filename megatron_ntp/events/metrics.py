@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from megatron_ntp.analysis.ledger import Ledger
+from megatron_ntp.events.goodput import TimeLedger
 
 # Name -> Prometheus help. All are gauges, since a relaunched job may count from zero again.
 _HELP = {
@@ -23,7 +23,7 @@ class LiveGoodput:
     """Feed it each record of the event log, in order."""
 
     def __init__(self) -> None:
-        self._ledger = Ledger()
+        self._ledger = TimeLedger()
 
     def observe(self, event: dict[str, Any]) -> None:
         self._ledger.observe(event)

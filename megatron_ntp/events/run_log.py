@@ -9,9 +9,9 @@ from itertools import batched
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from megatron_ntp.analysis.ledger import Ledger
-from megatron_ntp.control.events import FILE_NAME, FORMAT_VERSION
 from megatron_ntp.errors import UserError
+from megatron_ntp.events.goodput import TimeLedger
+from megatron_ntp.events.log import FILE_NAME, FORMAT_VERSION
 
 _LINES_AT_ONCE = 100
 
@@ -36,7 +36,7 @@ class RunLog:
 
     def __init__(self, location: Path) -> None:
         self.path = location / FILE_NAME if location.is_dir() else location
-        self.ledger = Ledger()
+        self.ledger = TimeLedger()
         self.step_times = array("d")
         self.step_seconds = array("d")
         self.step_samples = array("d")

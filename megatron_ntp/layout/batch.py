@@ -4,7 +4,7 @@ import heapq
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from megatron_ntp.plan.split import even_span
+from megatron_ntp.layout.split import even_span
 
 _LOWEST_PACE = 1e-3
 
@@ -55,8 +55,8 @@ class Share(NamedTuple):
     """Of the whole step."""
 
 
-def share_of(counts: Sequence[int], team: int, readers: int, reader: int, quantum: int) -> Share:
+def share_of(counts: Sequence[int], team: int, dp_size: int, dp_rank: int, quantum: int) -> Share:
     """`counts` are the teams'; this team has `readers` data-parallel ranks."""
-    start, stop = even_span(counts[team], readers, reader)
-    rounds = -(-counts[team] // (readers * quantum)) * quantum
+    start, stop = even_span(counts[team], dp_size, dp_rank)
+    rounds = -(-counts[team] // (dp_size * quantum)) * quantum
     return Share(sum(counts[:team]) + start, stop - start, rounds, sum(counts))

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from math import gcd
 
-from megatron_ntp.plan.split import even_span
+from megatron_ntp.layout.split import even_span
 
 
 def experts_on(experts: int, ranks: int, rank: int) -> int:

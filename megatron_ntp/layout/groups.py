@@ -10,10 +10,10 @@ class RaggedRanks:
     def __init__(self, degrees: Sequence[int], cp: int, pp: int) -> None:
         """`degrees` are those of each stage's TP groups."""
         self._places = [
-            {"tp": lane, "cp": group % cp, "dp": group // cp, "pp": stage}
+            {"tp": tp_rank, "cp": group % cp, "dp": group // cp, "pp": stage}
             for stage in range(pp)
             for group, degree in enumerate(degrees)
-            for lane in range(degree)
+            for tp_rank in range(degree)
         ]
 
     def get_ranks(self, axes: str) -> list[list[int]]:

@@ -25,9 +25,9 @@ class Topology:
     """Pipelines in a team."""
     spares: int = 0
     min_tp: int = 1
-    host_degrees: Sequence[int] = ()
+    fallback_degrees: Sequence[int] = ()
     """Degrees below `tp` at which stock Megatron can run the model."""
-    host_teams: Sequence[int] = ()
+    fallback_teams: Sequence[int] = ()
     """Likewise, sizes below `team`."""
     domains: Sequence[int] = ()
     """Each rank's scale-up domain. Empty means that all share one."""
@@ -48,45 +48,45 @@ class Topology:
 class Layout:
     """Hosts run a stock Megatron job together. Each damaged team is a guest, on its own."""
 
-    hosts: tuple[Replica, ...]
-    guests: tuple[Replica, ...]
+    healthy: tuple[Replica, ...]
+    degraded: tuple[Replica, ...]
     tp_sizes: tuple[int, ...]
     team: int
     """Pipelines in each team of hosts."""
-    guest_sizes: tuple[int, ...]
+    degraded_sizes: tuple[int, ...]
     """Pipelines in each team of guests."""
 
     @property
-    def host_teams(self) -> list[Team]:
-        return list(batched(self.hosts, self.team))
+    def healthy_teams(self) -> list[Team]:
+        return list(batched(self.healthy, self.team))
 
     @property
-    def guest_teams(self) -> list[Team]:
-        return [self.guests[a:b] for a, b in pairwise(accumulate(self.guest_sizes, initial=0))]
+    def degraded_teams(self) -> list[Team]:
+        return [self.degraded[a:b] for a, b in pairwise(accumulate(self.degraded_sizes, initial=0))]
 
     @property
     def teams(self) -> list[Team]:
-        return self.host_teams + self.guest_teams
+        return self.healthy_teams + self.degraded_teams
 
     @property
-    def host_degree(self) -> int:
-        return len(self.hosts[0][0])
+    def healthy_degree(self) -> int:
+        return len(self.healthy[0][0])
 
-    def has_nominal_hosts(self, topology: Topology) -> bool:
-        return (self.host_degree, self.team) == (topology.tp, topology.team)
+    def has_nominal_shape(self, topology: Topology) -> bool:
+        return (self.healthy_degree, self.team) == (topology.tp, topology.team)
 
     @property
     def degrees(self) -> list[int]:
         """The TP degree of each replica, hosts first."""
-        return [len(replica[0]) for replica in self.hosts + self.guests]
+        return [len(replica[0]) for replica in self.healthy + self.degraded]
 
     @property
-    def host_ranks(self) -> list[int]:
-        return world_of(self.hosts)
+    def healthy_ranks(self) -> list[int]:
+        return world_of(self.healthy)
 
     @property
     def active_ranks(self) -> list[int]:
-        return self.host_ranks + world_of(self.guests)
+        return self.healthy_ranks + world_of(self.degraded)
 
 
 def world_of(replicas: Sequence[Replica]) -> list[int]:
@@ -141,13 +141,13 @@ class _Groups:
     def make_one_team_whole(self, stage: int) -> None:
         """Hosts are needed, so the best team trades groups with the worst, or else takes ranks."""
         order, size, tp = self.stage(stage), self.topology.team, self.topology.tp
-        for seat in (seat for seat in range(size) if len(self.members[order[seat]]) < tp):
+        for index in (index for index in range(size) if len(self.members[order[index]]) < tp):
             others = range(len(order) - 1, size - 1, -1)
             if whole := next((i for i in others if len(self.members[order[i]]) == tp), None):
-                order[seat], order[whole] = order[whole], order[seat]
+                order[index], order[whole] = order[whole], order[index]
                 self._order[stage] = order
             for donor in others:
-                self.top_up(order[seat], self.members[order[donor]])
+                self.top_up(order[index], self.members[order[donor]])
 
     def top_up(self, group: int, donors: list[int]) -> None:
         """Move ranks out of `donors` until `group` is whole, never across domains."""
@@ -170,9 +170,11 @@ class _Groups:
                 spares[:] = [rank for rank in spares if rank not in self.members[group]] + members
 
 
-def _host_shape(topology: Topology, degrees: Sequence[int]) -> tuple[int, int] | None:
+def _healthy_shape(topology: Topology, degrees: Sequence[int]) -> tuple[int, int] | None:
     """The largest TP degree and team size at which some team is whole."""
-    shapes = product((topology.tp, *topology.host_degrees), (topology.team, *topology.host_teams))
+    shapes = product(
+        (topology.tp, *topology.fallback_degrees), (topology.team, *topology.fallback_teams)
+    )
     for degree, size in sorted(shapes, key=lambda s: (s[0] * s[1], s[0]), reverse=True):
         if degree >= topology.min_tp and any(min(t) >= degree for t in batched(degrees, size)):
             return degree, size
@@ -196,23 +198,23 @@ def place(topology: Topology, missing: Collection[int]) -> Layout | None:
     for peers in batched(pipelines, topology.cp):
         degree = min(len(groups.members[group]) for pipeline in peers for group in pipeline)
         degrees += [degree if degree >= topology.min_tp else 0] * topology.cp
-    if (shape := _host_shape(topology, degrees)) is None:
+    if (shape := _healthy_shape(topology, degrees)) is None:
         return None
-    host_degree, team_size = shape
+    healthy_degree, team_size = shape
 
-    hosts: list[Replica] = []
-    guests: list[list[Replica]] = []
+    healthy: list[Replica] = []
+    degraded: list[list[Replica]] = []
     tp_sizes = [0] * len(groups.members)
-    for seats in batched(range(topology.dp), team_size):
+    for indices in batched(range(topology.dp), team_size):
         team = []
-        for seat in seats:
-            if degree := min(degrees[seat], host_degree):
-                team.append(tuple(tuple(groups.members[g][:degree]) for g in pipelines[seat]))
-                for group in pipelines[seat]:
+        for index in indices:
+            if degree := min(degrees[index], healthy_degree):
+                team.append(tuple(tuple(groups.members[g][:degree]) for g in pipelines[index]))
+                for group in pipelines[index]:
                     tp_sizes[group] = degree
-        if all(degrees[seat] >= host_degree for seat in seats):
-            hosts += team
+        if all(degrees[index] >= healthy_degree for index in indices):
+            healthy += team
         elif team:
-            guests.append(team)
-    replicas = tuple(replica for team in guests for replica in team)
-    return Layout(tuple(hosts), replicas, tuple(tp_sizes), team_size, tuple(map(len, guests)))
+            degraded.append(team)
+    replicas = tuple(replica for team in degraded for replica in team)
+    return Layout(tuple(healthy), replicas, tuple(tp_sizes), team_size, tuple(map(len, degraded)))

@@ -4,32 +4,32 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
-from megatron_ntp.plan.split import Span
-from megatron_ntp.plan.transfers import Box, Holding, lane_spans, shared_boxes
+from megatron_ntp.layout.split import Span
+from megatron_ntp.layout.transfers import Box, Holding, shared_boxes, tp_rank_spans
 
 
 class Owner(NamedTuple):
     """A holder of one parameter: its data-parallel rank, and its TP rank or lane."""
 
     replica: int
-    lane: int
+    tp_rank: int
 
 
 class Grid(NamedTuple):
     """The hosts that hold a parameter. A *seat* numbers a stage's hosts in Megatron's order."""
 
-    lanes: int
+    tp_ranks: int
     replicas: int
     step: int
     """Seats from one replica to the next. More than `lanes`, where ranks hold other experts."""
     first: int = 0
 
-    def seat(self, owner: Owner) -> int:
-        return self.first + owner.replica * self.step + owner.lane
+    def group_rank(self, owner: Owner) -> int:
+        return self.first + owner.replica * self.step + owner.tp_rank
 
-    def owner_at(self, seat: int) -> Owner | None:
-        replica, lane = divmod(seat - self.first, self.step)
-        return Owner(replica, lane) if replica >= 0 and lane < self.lanes else None
+    def owner_at(self, group_rank: int) -> Owner | None:
+        replica, tp_rank = divmod(group_rank - self.first, self.step)
+        return Owner(replica, tp_rank) if replica >= 0 and tp_rank < self.tp_ranks else None
 
 
 class ParamInfo(NamedTuple):
@@ -39,7 +39,7 @@ class ParamInfo(NamedTuple):
     dim: int | None
     """The dimension that TP splits; None for a replicated parameter."""
     stride: int
-    lanes_are_summed: bool
+    is_summed_over_tp: bool
     """Replicated, but each TP rank computes only a part of its gradient."""
     bucket: int
     flat: Span
@@ -64,7 +64,7 @@ class StageShards:
     Each bucket is cut into one shard for each host replica, as the distributed optimizer cuts it.
     """
 
-    seats: int
+    group_size: int
     bucket_sizes: Sequence[int]
     params: Sequence[ParamInfo]
 
@@ -72,15 +72,15 @@ class StageShards:
     def from_json(cls, fields: dict[str, Any]) -> Self:
         params = [ParamInfo(*row) for row in fields["params"]]
         params = [param._replace(grid=Grid(*param.grid)) for param in params]
-        return cls(fields["seats"], fields["bucket_sizes"], params)
+        return cls(fields["group_size"], fields["bucket_sizes"], params)
 
     def to_json(self) -> dict[str, Any]:
         return vars(self)
 
-    def owned_by(self, seat: int) -> Iterator[tuple[ParamInfo, Span]]:
+    def owned_by(self, group_rank: int) -> Iterator[tuple[ParamInfo, Span]]:
         """Each parameter of which a host owns a part, with that part."""
         for param in self.params:
-            if owner := param.grid.owner_at(seat):
+            if owner := param.grid.owner_at(group_rank):
                 start, stop = self.window(param, owner.replica)
                 if start < stop:
                     yield param, (start, stop)
@@ -104,54 +104,56 @@ class StageShards:
         )
         return range(first, last + 1)
 
-    def holding(self, param: ParamInfo, lane: int, window: Span | None = None) -> Holding:
+    def holding(self, param: ParamInfo, tp_rank: int, window: Span | None = None) -> Holding:
         if param.dim is None:
             return Holding(param.shape, 0, [(0, param.shape[0])], window)
-        spans = lane_spans(param.shape[param.dim], param.stride, param.grid.lanes, lane)
+        spans = tp_rank_spans(param.shape[param.dim], param.stride, param.grid.tp_ranks, tp_rank)
         return Holding(param.shape, param.dim, spans, window)
 
-    def parameter_lanes(self, param: ParamInfo, rank: int) -> Sequence[int]:
+    def parameter_tp_ranks(self, param: ParamInfo, rank: int) -> Sequence[int]:
         """The lanes from which a TP rank of some other layout gets a parameter."""
-        return [rank % param.grid.lanes] if param.dim is None else range(param.grid.lanes)
+        return [rank % param.grid.tp_ranks] if param.dim is None else range(param.grid.tp_ranks)
 
-    def gradient_lanes(self, param: ParamInfo, rank: int, degree: int) -> Sequence[int]:
+    def gradient_tp_ranks(self, param: ParamInfo, rank: int, degree: int) -> Sequence[int]:
         """The lanes to which a rank of a guest at TP `degree` sends its gradient."""
-        lanes = param.grid.lanes
+        tp_ranks = param.grid.tp_ranks
         if param.dim is not None:
-            return range(lanes)
-        if param.lanes_are_summed:
-            return [rank % lanes]  # every part, once: the hosts add up their lanes afterwards
-        return range(lanes) if param.is_expert else range(rank, lanes, degree)  # one copy for each
+            return range(tp_ranks)
+        if param.is_summed_over_tp:
+            return [rank % tp_ranks]  # every part, once: the hosts add up their lanes afterwards
+        return (
+            range(tp_ranks) if param.is_expert else range(rank, tp_ranks, degree)
+        )  # one copy for each
 
     def overlaps(
-        self, param: ParamInfo, other: Holding, lanes: Sequence[int], only: Owner | None = None
+        self, param: ParamInfo, other: Holding, tp_ranks: Sequence[int], only: Owner | None = None
     ) -> Iterator[tuple[Owner, list[tuple[Box, Box]]]]:
         """Each owner in `lanes` that shares elements with `other`: its boxes, then the other's."""
         replicas: Sequence[int] = self.owning_replicas(param)
         if only:
-            lanes = [only.lane] if only.lane in lanes else []
+            tp_ranks = [only.tp_rank] if only.tp_rank in tp_ranks else []
             replicas = [only.replica] if only.replica in replicas else []
-        for lane in lanes:
-            if replicas and shared_boxes(self.holding(param, lane), other):
+        for tp_rank in tp_ranks:
+            if replicas and shared_boxes(self.holding(param, tp_rank), other):
                 for replica in replicas:
-                    owned = self.holding(param, lane, self.window(param, replica))
+                    owned = self.holding(param, tp_rank, self.window(param, replica))
                     if boxes := shared_boxes(owned, other):
-                        yield Owner(replica, lane), boxes
+                        yield Owner(replica, tp_rank), boxes
 
     def routes(
         self,
         param: ParamInfo,
-        guest_spans: Sequence[Span] | None,
-        lanes: Sequence[int],
+        degraded_spans: Sequence[Span] | None,
+        tp_ranks: Sequence[int],
         only: Owner | None = None,
     ) -> Iterator[Route]:
         """What a guest rank trades with `lanes`. It has `guest_spans` of a split parameter."""
         if param.is_expert:
-            guest_spans = [(0, param.shape[param.dim or 0])]
-        elif (param.dim is None) != (guest_spans is None):
+            degraded_spans = [(0, param.shape[param.dim or 0])]
+        elif (param.dim is None) != (degraded_spans is None):
             raise ValueError(f"hosts and guest disagree on whether {param.name} is split")
-        guest = Holding(param.shape, param.dim or 0, guest_spans or [(0, param.shape[0])])
-        for owner, boxes in self.overlaps(param, guest, lanes, only):
+        guest = Holding(param.shape, param.dim or 0, degraded_spans or [(0, param.shape[0])])
+        for owner, boxes in self.overlaps(param, guest, tp_ranks, only):
             skipped = self.window(param, owner.replica)[0]
             for host, theirs in boxes:
                 yield Route(owner, host._replace(offset=host.offset + skipped), theirs)

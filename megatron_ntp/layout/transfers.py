@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from megatron_ntp.plan.split import Span
+from megatron_ntp.layout.split import Span
 
 
 class Box(NamedTuple):
@@ -95,8 +95,8 @@ def shared_boxes(a: Holding, b: Holding) -> list[tuple[Box, Box]]:
     ]
 
 
-def lane_spans(size: int, stride: int, degree: int, lane: int) -> list[Span]:
+def tp_rank_spans(size: int, stride: int, degree: int, tp_rank: int) -> list[Span]:
     """Stock Megatron's even split. A gated MLP's first matrix has stride 2: gate, then up."""
     block = size // stride
     share = block // degree
-    return [(i * block + lane * share, i * block + (lane + 1) * share) for i in range(stride)]
+    return [(i * block + tp_rank * share, i * block + (tp_rank + 1) * share) for i in range(stride)]

@@ -10,10 +10,10 @@ from megatron.core.transformer.attention import SelfAttention
 from megatron.core.transformer.multi_latent_attention import MLASelfAttention
 
 from megatron_ntp import device
+from megatron_ntp.layout.split import head_share
 from megatron_ntp.model.fp8 import unquantize_unless_aligned
 from megatron_ntp.model.linear import mark_share, uneven_columns, uneven_rows
 from megatron_ntp.model.padding import Padding
-from megatron_ntp.plan.split import head_share
 
 
 def _repeat_kv_heads(index: torch.Tensor, _: torch.nn.Module, inputs: tuple) -> tuple:

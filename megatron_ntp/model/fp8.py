@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from megatron.core.fp8_utils import get_fp8_recipe
 
-from megatron_ntp.plan.split import TENSOR_CORE_WIDTH
+from megatron_ntp.layout.split import TENSOR_CORE_WIDTH
 
 
 def has_delayed_scaling(config: Any) -> bool:

@@ -8,11 +8,11 @@ from megatron.core import parallel_state
 from megatron.core.models.gpt import GPTModel
 
 from megatron_ntp import device
+from megatron_ntp.layout import split
 from megatron_ntp.model.linear import mark_share
 from megatron_ntp.model.moe import Loads
 from megatron_ntp.model.padding import Padding
 from megatron_ntp.model.spec import uneven_spec
-from megatron_ntp.plan import split
 
 
 def config_at_degree(config: Any, degree: int, expert_degree: int, ep: int) -> Any:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 
-from megatron_ntp.plan.split import Span
+from megatron_ntp.layout.split import Span
 
 
 def mark_share(parameter: torch.Tensor | None, spans: Sequence[Span]) -> None:

@@ -14,9 +14,9 @@ import torch.nn.functional as F
 from megatron.core.transformer.moe.moe_layer import MoELayer
 
 from megatron_ntp import device
+from megatron_ntp.layout import experts
 from megatron_ntp.model.fp8 import scale_apart
 from megatron_ntp.model.padding import Padding
-from megatron_ntp.plan import experts
 
 type Loads = Mapping[int, Sequence[float]]
 """Tokens for each expert, by layer number."""

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 
 from megatron_ntp.errors import UserError
-from megatron_ntp.plan import split
+from megatron_ntp.layout import split
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,11 @@ from megatron.core.transformer.moe.moe_layer import MoESubmodules
 from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 
+from megatron_ntp.layout.split import ffn_span
 from megatron_ntp.model.attention import UnevenLatentAttention, UnevenSelfAttention
 from megatron_ntp.model.linear import uneven_columns, uneven_rows
 from megatron_ntp.model.moe import Loads, UnevenMoELayer
 from megatron_ntp.model.padding import Padding
-from megatron_ntp.plan.split import ffn_span
 
 
 def _submodules(builder: Any) -> Any:

@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from megatron_ntp.control.wire import Message
-from megatron_ntp.plan.placement import Layout, Topology
-from megatron_ntp.plan.power import GuestBoost, PowerRange, boost_guests
+from megatron_ntp.layout.placement import Layout, Topology
+from megatron_ntp.power.planner import DegradedBoost, PowerRange, boost_degraded
+from megatron_ntp.protocol.wire import Message
 
 OUT_OF_RANGE = "a GPU's maximum is too low for its group to keep pace"
 OUT_OF_BUDGET = "the domain's budget is too low for a group to keep pace"
@@ -57,7 +57,7 @@ class PowerDesk:
             for rank, gpu in self._gpus.items()
             if gpu.get("normal")
         }
-        boosts = boost_guests(*self._running, ranges, self._budget)
+        boosts = boost_degraded(*self._running, ranges, self._budget)
         wanted: dict[int, dict[int, float]] = defaultdict(dict)
         for boost in boosts:
             for rank, watts in boost.limits.items():
@@ -69,7 +69,7 @@ class PowerDesk:
         self._sent = wanted
         self._announce(boosts)
 
-    def _announce(self, boosts: Iterable[GuestBoost]) -> None:
+    def _announce(self, boosts: Iterable[DegradedBoost]) -> None:
         """Each cause once, however many GPUs and layouts it holds back."""
         ranks: dict[str, list[int]] = defaultdict(list)
         for rank, gpu in self._gpus.items():

@@ -15,11 +15,11 @@ from contextlib import closing, suppress
 from functools import cache
 
 from megatron_ntp.console import say
-from megatron_ntp.control import wire
-from megatron_ntp.control.power import records, service
-from megatron_ntp.control.power.limit import Limit, explain
-from megatron_ntp.control.wire import Message
 from megatron_ntp.errors import UserError
+from megatron_ntp.power import records, service
+from megatron_ntp.power.limit import Limit, explain
+from megatron_ntp.protocol import wire
+from megatron_ntp.protocol.wire import Message
 
 
 def _put_back_leftovers(connect: Callable[[], service.PowerService]) -> None:

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from megatron_ntp.control.power.records import Record
-from megatron_ntp.control.power.service import PowerService, Reading, read
+from megatron_ntp.power.records import Record
+from megatron_ntp.power.service import PowerService, Reading, read
 
 BACK_OFF = 0.05
 """The share of the normal limit that each look at a throttled GPU takes away."""

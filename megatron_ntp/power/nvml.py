@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from megatron_ntp.control.nvml import pynvml, reachable_gpus
+from megatron_ntp.nvml import pynvml, reachable_gpus
 
 _TOO_HOT = (
     pynvml.nvmlClocksEventReasonSwThermalSlowdown

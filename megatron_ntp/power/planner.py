@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Literal
 
-from megatron_ntp.plan.placement import Layout, Replica, Topology, ranks_in_stage
+from megatron_ntp.layout.placement import Layout, Replica, Topology, ranks_in_stage
 
 # (power, speed), relative to the normal limit. Arfeen et al. (arXiv 2504.06095) find that
 # performance per watt falls 2.8% at 1.1x and 6.5% at 1.2x. The last segment is extended.
@@ -63,7 +63,7 @@ def boost(slowdown: float, gpus: Sequence[PowerRange], budget: float) -> Boost:
 
 
 @dataclass(frozen=True)
-class GuestBoost:
+class DegradedBoost:
     limits: dict[int, float]
     """By launch rank."""
     held_by: Literal["range", "budget"] | None
@@ -74,7 +74,9 @@ def _spare_power(
     topology: Topology, layout: Layout, gpus: Mapping[int, PowerRange], budget: float
 ) -> dict[int, float]:
     """Each domain's budget, less the normal limits of its GPUs that train."""
-    training = {r for replica in layout.hosts + layout.guests for group in replica for r in group}
+    training = {
+        r for replica in layout.healthy + layout.degraded for group in replica for r in group
+    }
     members: dict[int, list[int]] = defaultdict(list)
     for rank in range(topology.world_size):
         members[topology.domain_of(rank)].append(rank)
@@ -91,15 +93,15 @@ def _spare_power(
 
 def _slowdowns(layout: Layout) -> Iterator[tuple[Replica, float]]:
     """Each guest pipeline's own, or its team's if that is more, as when a whole group is gone."""
-    for team in layout.guest_teams:
-        of_team = layout.host_degree * layout.team / len(ranks_in_stage(team, 0))
+    for team in layout.degraded_teams:
+        of_team = layout.healthy_degree * layout.team / len(ranks_in_stage(team, 0))
         for guest in team:
-            yield guest, max(of_team, layout.host_degree / len(guest[0]))
+            yield guest, max(of_team, layout.healthy_degree / len(guest[0]))
 
 
-def boost_guests(
+def boost_degraded(
     topology: Topology, layout: Layout, gpus: Mapping[int, PowerRange], budget: float = 1.0
-) -> list[GuestBoost]:
+) -> list[DegradedBoost]:
     """A boost for each guest whose ranks are all in `gpus`.
 
     A domain may draw `budget` times the sum of its normal limits. A pipeline runs at its slowest
@@ -131,6 +133,6 @@ def boost_guests(
         limits = {rank: gpus[rank].normal + watts * share for rank, watts in extra.items()}
         is_funded = math.isclose(share, 1)
         boosts.append(
-            GuestBoost(limits, "budget" if not is_funded else None if is_in_range else "range")
+            DegradedBoost(limits, "budget" if not is_funded else None if is_in_range else "range")
         )
     return boosts

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 from urllib.parse import quote, unquote
 
-from megatron_ntp.control.power.service import PowerService, read
+from megatron_ntp.power.service import PowerService, read
 
 
 def directory() -> Path:

@@ -25,7 +25,7 @@ class Reading(NamedTuple):
 
 def find(name: str) -> Callable[[], PowerService]:
     """What makes the service that `--ntp-power-boost` names."""
-    path = "megatron_ntp.control.power.nvml:NvmlPower" if name == "nvml" else name
+    path = "megatron_ntp.power.nvml:NvmlPower" if name == "nvml" else name
     try:
         factory = pkgutil.resolve_name(path)
     except Exception as error:  # importing a site's module can raise anything

@@ -7,8 +7,8 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from megatron_ntp.control import wire
-from megatron_ntp.control.wire import Message
+from megatron_ntp.protocol import wire
+from megatron_ntp.protocol.wire import Message
 
 
 class Link:
@@ -29,17 +29,17 @@ class Link:
         with self._sending:
             self._socket.sendall(line)
 
-    def latest(self, message_type: str, epoch: int | None = None) -> Message | None:
+    def latest(self, message_type: str, generation: int | None = None) -> Message | None:
         message = self._latest.get(message_type)
-        return message if message and epoch in (None, message.get("epoch")) else None
+        return message if message and generation in (None, message.get("generation")) else None
 
     @property
-    def epoch(self) -> int:
+    def generation(self) -> int:
         """The epoch that is running, or being gathered for."""
-        return (self.latest("stop") or {"epoch": -1})["epoch"]
+        return (self.latest("stop") or {"generation": -1})["generation"]
 
-    def is_over(self, epoch: int) -> bool:
-        return self.epoch > epoch or self.latest("exit") is not None
+    def is_over(self, generation: int) -> bool:
+        return self.generation > generation or self.latest("exit") is not None
 
     def wait(self, condition: Callable[[], Any], timeout: float | None = None) -> None:
         with self._changed:

@@ -1,1 +1,1 @@
-"""Everything that touches Megatron's training loop."""
+"""The life of a rank: its generations, its two roles, and the features that it accepts."""

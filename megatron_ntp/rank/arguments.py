@@ -13,13 +13,13 @@ from megatron.core import num_microbatches_calculator
 from megatron.training.utils import get_blend_and_blend_per_split
 
 from megatron_ntp import device
+from megatron_ntp.compat import offers, old_names
+from megatron_ntp.compat.offers import megatron_parser
 from megatron_ntp.config import NtpConfig
 from megatron_ntp.console import say
-from megatron_ntp.control.watchdog import stop_seconds
+from megatron_ntp.coordinator.watchdog import stop_seconds
 from megatron_ntp.errors import UserError
-from megatron_ntp.integration import offers, old_names
-from megatron_ntp.integration.offers import megatron_parser
-from megatron_ntp.integration.trouble import describe
+from megatron_ntp.rank.trouble import describe
 
 _RENAMED_FLAGS = {"create-all-gather-group": "create-separate-param-all-gather-groups"}
 

@@ -7,8 +7,8 @@ from typing import Any
 from megatron.training import get_args
 from megatron.training.checkpointing import get_checkpoint_tracker_filename
 
+from megatron_ntp.compat.release import set_options
 from megatron_ntp.errors import UserError
-from megatron_ntp.integration.release import set_options
 
 
 def saved_since(launched: float) -> int:

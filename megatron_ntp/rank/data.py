@@ -9,10 +9,10 @@ from typing import Any
 
 from megatron.training import get_args
 
-from megatron_ntp.integration import release
-from megatron_ntp.integration.datasets import Datasets
-from megatron_ntp.integration.epoch import Epoch
-from megatron_ntp.plan import batch
+from megatron_ntp.compat import release
+from megatron_ntp.layout import batch
+from megatron_ntp.rank.datasets import Datasets
+from megatron_ntp.rank.generation import Generation
 
 _WORTH_A_NEW_DEAL = 0.03
 """A smaller change in a measured speed is taken for noise."""
@@ -21,25 +21,29 @@ _WORTH_A_NEW_DEAL = 0.03
 class Dealer:
     """Megatron's own batch arithmetic stays at the nominal DP; this shares out its result."""
 
-    def __init__(self, epoch: Epoch, virtual_stages: int | None, policy: str) -> None:
-        layout, topology = epoch.layout, epoch.topology
+    def __init__(self, generation: Generation, virtual_stages: int | None, policy: str) -> None:
+        layout, topology = generation.layout, generation.topology
         self._quantum = topology.pp if virtual_stages else 1
         self._bubble = (topology.pp - 1) / (virtual_stages or 1)
-        self.team, self.teams, self._hosts = epoch.team, len(layout.teams), len(layout.host_teams)
-        self._reader, self._policy = epoch.reader, policy
-        self._readers = [len(team) // topology.cp for team in layout.teams]
+        self.team, self.teams, self._healthy = (
+            generation.team,
+            len(layout.teams),
+            len(layout.healthy_teams),
+        )
+        self._dp_rank, self._policy = generation.dp_rank, policy
+        self._dp_sizes = [len(team) // topology.cp for team in layout.teams]
         self._dp = topology.dp // topology.cp
         self._shares: dict[tuple[int, bool, int], batch.Share] = {}
         self._speeds: dict[int, list[float]] = {}
         """By the first step that they hold for."""
         # Until it is measured, a team is as slow as its narrowest TP group.
         self.revise(0, [1 / min(len(replica[0]) for replica in team) for team in layout.teams])
-        self.is_stock = len(layout.hosts) == topology.dp
+        self.is_stock = len(layout.healthy) == topology.dp
 
     def revise(self, first_step: int, seconds: Sequence[float]) -> None:
         """Take the time that each team needs for a microbatch. Hosts count as equals."""
-        host = statistics.median(seconds[: self._hosts])
-        speeds = [1.0] * self._hosts + [host / guest for guest in seconds[self._hosts :]]
+        host = statistics.median(seconds[: self._healthy])
+        speeds = [1.0] * self._healthy + [host / guest for guest in seconds[self._healthy :]]
         before = self._speeds[max(self._speeds)] if self._speeds else [0.0] * self.teams
         if any(abs(1 - a / b) > _WORTH_A_NEW_DEAL for a, b in zip(before, speeds, strict=True)):
             self._speeds[first_step] = speeds
@@ -49,17 +53,17 @@ class Dealer:
         since = 0 if step is None else next(s for s in reversed(self._speeds) if s <= step)
         if (key := (nominal, step is None, since)) not in self._shares:
             speeds = [
-                batch.pace(speed, nominal, self._bubble) * readers / self._readers[0]
-                for speed, readers in zip(self._speeds[since], self._readers, strict=True)
-            ][: self._hosts if step is None else None]
-            unit = self._readers[0] * self._quantum
+                batch.pace(speed, nominal, self._bubble) * dp_size / self._dp_sizes[0]
+                for speed, dp_size in zip(self._speeds[since], self._dp_sizes, strict=True)
+            ][: self._healthy if step is None else None]
+            unit = self._dp_sizes[0] * self._quantum
             if step is not None and self._policy == "shrink":
-                counts = batch.shrink(nominal * self._readers[0], speeds, unit)
+                counts = batch.shrink(nominal * self._dp_sizes[0], speeds, unit)
             else:
                 counts = batch.deal(nominal * self._dp, speeds, unit)
-            readers = self._readers[self.team]
+            dp_size = self._dp_sizes[self.team]
             self._shares[key] = batch.share_of(
-                counts, self.team, readers, self._reader, self._quantum
+                counts, self.team, dp_size, self._dp_rank, self._quantum
             )
         return self._shares[key]
 
@@ -91,8 +95,8 @@ class DealtSampler:
 class DataFeed:
     """A handler for the seams."""
 
-    def __init__(self, dealer: Dealer, is_guest: bool, datasets: Datasets) -> None:
-        self._dealer, self._is_guest, self._datasets = dealer, is_guest, datasets
+    def __init__(self, dealer: Dealer, is_degraded: bool, datasets: Datasets) -> None:
+        self._dealer, self._is_degraded, self._datasets = dealer, is_degraded, datasets
         self._iterators: list[Any] = []
         self._is_training_loader = False
 
@@ -100,7 +104,7 @@ class DataFeed:
         self, stock: Callable[..., Any], dataset: Any, consumed_samples: int
     ) -> Any:
         self._is_training_loader = dataset is self._datasets.training_set
-        if self._is_guest and not self._is_training_loader:
+        if self._is_degraded and not self._is_training_loader:
             return None
         loader = stock(dataset, consumed_samples)
         if getattr(loader, "num_workers", 0):

@@ -16,7 +16,7 @@ from megatron.training import training
 
 from megatron_ntp import device
 
-_LANES_WITH_DATA = 2
+_TP_RANKS_WITH_DATA = 2
 
 
 def _anyone(is_true: bool) -> bool:
@@ -25,7 +25,7 @@ def _anyone(is_true: bool) -> bool:
     return bool(count.item())
 
 
-def _would_read_in_first_lane(builder: Any) -> bool:
+def _would_read_as_first_tp_rank(builder: Any) -> bool:
     parallel_state.set_tensor_model_parallel_rank(0)
     try:
         return builder.is_built_on_rank()
@@ -77,8 +77,8 @@ class Datasets:
             return stock(builder)
         reads, lacks = builder.is_built_on_rank(), key not in self._built
         if _anyone(reads and lacks):
-            is_next = parallel_state.get_tensor_model_parallel_rank() < _LANES_WITH_DATA
-            builds = lacks and (reads or (is_next and _would_read_in_first_lane(builder)))
+            is_next = parallel_state.get_tensor_model_parallel_rank() < _TP_RANKS_WITH_DATA
+            builds = lacks and (reads or (is_next and _would_read_as_first_tp_rank(builder)))
             builder = copy.copy(builder)
             builder.is_built_on_rank = lambda: builds
             datasets = stock(builder)

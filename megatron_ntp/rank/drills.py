@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from megatron_ntp.config import Drill
-from megatron_ntp.control.link import Link
 from megatron_ntp.device import DeviceError
+from megatron_ntp.protocol.link import Link
 
 
 class Drills:

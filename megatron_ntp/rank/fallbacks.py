@@ -12,12 +12,11 @@ import torch
 from torch.optim.adam import adam
 
 from megatron_ntp import device
+from megatron_ntp.compat import cpu, dataset_helpers, offers, patches
 from megatron_ntp.console import say
-from megatron_ntp.device import cpu
 from megatron_ntp.errors import UserError
-from megatron_ntp.integration import dataset_helpers, offers, seams
-from megatron_ntp.integration.arguments import packs_sequences
 from megatron_ntp.model.portable import DuplicatedLinear, PortableAttention
+from megatron_ntp.rank.arguments import packs_sequences
 
 WITHOUT_TE = {
     "transformer_impl": "local",
@@ -114,9 +113,9 @@ class Fallbacks:
         self._announce = announce
         if not device.has_gpu():
             cpu.install()
-        seams.supply_adam(GroupStepAdam)
-        seams.supply_norm(_build_norm)
-        seams.supply_down_projection(DuplicatedLinear)
+        patches.supply_adam(GroupStepAdam)
+        patches.supply_norm(_build_norm)
+        patches.supply_down_projection(DuplicatedLinear)
         self._attends_portably = False
 
     def validate_args(self, stock: Callable[..., Any], args: Any, *rest: Any) -> Any:

@@ -9,23 +9,23 @@ from typing import Any
 import torch.distributed as dist
 
 from megatron_ntp import device
-from megatron_ntp.control.ledger import Mirror
-from megatron_ntp.control.link import Link
-from megatron_ntp.control.wire import Message
-from megatron_ntp.device.abort import Aborter
-from megatron_ntp.device.groups import standalone_group
-from megatron_ntp.plan.placement import Layout, Topology, place, ranks_in_stage, world_of
-from megatron_ntp.recovery.store import MirrorClient
+from megatron_ntp.compat.abort import Aborter
+from megatron_ntp.compat.groups import standalone_group
+from megatron_ntp.coordinator.commits import Mirror
+from megatron_ntp.layout.placement import Layout, Topology, place, ranks_in_stage, world_of
+from megatron_ntp.protocol.link import Link
+from megatron_ntp.protocol.wire import Message
+from megatron_ntp.snapshots.store import MirrorClient
 
 # A guest waits for as long as the hosts evaluate or save. The coordinator has the deadlines.
 _NO_TIMEOUT = timedelta(days=7)
 _CONNECT_TIMEOUT = timedelta(seconds=60)
 
 
-class Epoch:
+class Generation:
     def __init__(self, order: Message, link: Link, token: str, snapshot_interval: int) -> None:
         self.snapshot_interval = snapshot_interval
-        self.number: int = order["epoch"]
+        self.number: int = order["generation"]
         self.has_trained: bool = order["has_trained"]
         self.topology = Topology(**order["topology"])
         self.mirror = Mirror(**order["mirror"])
@@ -44,20 +44,20 @@ class Epoch:
             if link.rank in group
         ]
         self.is_active = bool(places)
-        self.team, member, self.stage, self.lane = places[0] if places else (0, 0, 0, 0)
-        self.reader = member // self.topology.cp
+        self.team, member, self.stage, self.tp_rank = places[0] if places else (0, 0, 0, 0)
+        self.dp_rank = member // self.topology.cp
         """This rank's data-parallel rank within its team."""
         self.team_degrees = [len(replica[0]) for replica in teams[self.team]]
         self.degree = self.team_degrees[member]
-        self.is_guest = self.team >= len(self.layout.host_teams)
+        self.is_degraded = self.team >= len(self.layout.healthy_teams)
         self.is_first_group = (self.team, member) == (0, 0)
         """Of the hosts' TP groups in this stage."""
-        self.world = world_of(teams[self.team] if self.is_guest else self.layout.hosts)
-        self._bridge = ranks_in_stage(self.layout.hosts + self.layout.guests, self.stage)
+        self.world = world_of(teams[self.team] if self.is_degraded else self.layout.healthy)
+        self._reshard = ranks_in_stage(self.layout.healthy + self.layout.degraded, self.stage)
 
     @property
-    def seat(self) -> int:
-        return self._bridge.index(self.link.rank)
+    def group_rank(self) -> int:
+        return self._reshard.index(self.link.rank)
 
     def layout_of(self, mirror: Mirror) -> Layout:
         layout = place(self.topology, set(mirror.missing))
@@ -83,13 +83,13 @@ class Epoch:
 
     def form_world(self, aborter: Aborter, timeout: timedelta) -> None:
         """The first host serves the epoch's store. If it dies, the epoch is over anyway."""
-        self.aborter, leader = aborter, self.layout.host_ranks[0]
+        self.aborter, leader = aborter, self.layout.healthy_ranks[0]
         address = self.nodes[self.node_of(leader)]["address"]
         if self.link.rank == leader:
             self._store = aborter.connect(
                 lambda: dist.TCPStore(address, 0, is_master=True, wait_for_workers=False)
             )
-            self.link.send("store", epoch=self.number, port=self._store.port)
+            self.link.send("store", generation=self.number, port=self._store.port)
         else:
             self.wait(lambda: self.link.latest("store", self.number))
             port = (self.link.latest("store") or {})["port"]
@@ -105,9 +105,9 @@ class Epoch:
             timeout=timeout,
         )
 
-    def form_bridge(self) -> Any:
+    def form_reshard_group(self) -> Any:
         store = dist.PrefixStore(f"bridge{self.stage}", self._store)
-        group = standalone_group(store, self.seat, len(self._bridge), _NO_TIMEOUT)
+        group = standalone_group(store, self.group_rank, len(self._reshard), _NO_TIMEOUT)
         self.aborter.adopt(group)
         return group
 

@@ -13,34 +13,35 @@ from megatron.core.utils import unwrap_model
 from megatron.training import async_utils, get_args, global_vars
 
 from megatron_ntp import device
+from megatron_ntp.compat import async_saves, release
 from megatron_ntp.config import NtpConfig
 from megatron_ntp.errors import UserError
-from megatron_ntp.integration import async_saves, checkpoints, losses, release
-from megatron_ntp.integration.data import Dealer
-from megatron_ntp.integration.drills import Drills
-from megatron_ntp.integration.epoch import Epoch
-from megatron_ntp.integration.pace import Pace
-from megatron_ntp.integration.role import Role
-from megatron_ntp.integration.routing import RouterTally, measuring_loads, weigh_logged_losses
-from megatron_ntp.integration.vitals import Vitals
+from megatron_ntp.layout.batch import Share
+from megatron_ntp.layout.placement import ranks_in_stage
 from megatron_ntp.model.audit import audit
-from megatron_ntp.plan.batch import Share
-from megatron_ntp.plan.placement import ranks_in_stage
-from megatron_ntp.recovery import budget
-from megatron_ntp.recovery.restore import SnapshotReader
-from megatron_ntp.recovery.snapshot import Snapshots
-from megatron_ntp.recovery.state import TrainingState
-from megatron_ntp.recovery.store import Key
-from megatron_ntp.sync import ddp, shards
-from megatron_ntp.sync.bridge import GuestRank, HostBridge
+from megatron_ntp.rank import checkpoints
+from megatron_ntp.rank.data import Dealer
+from megatron_ntp.rank.drills import Drills
+from megatron_ntp.rank.generation import Generation
+from megatron_ntp.rank.pace import Pace
+from megatron_ntp.rank.role import Role
+from megatron_ntp.rank.vitals import Vitals
+from megatron_ntp.reshard import ddp, losses, shards
+from megatron_ntp.reshard.group import DegradedRank, HealthyEnd
+from megatron_ntp.reshard.routing import RouterTally, measuring_loads, weigh_logged_losses
+from megatron_ntp.snapshots import budget
+from megatron_ntp.snapshots.restore import SnapshotReader
+from megatron_ntp.snapshots.snapshot import Snapshots
+from megatron_ntp.snapshots.state import TrainingState
+from megatron_ntp.snapshots.store import Key
 
 _STEPS_BETWEEN_LOADS = 100
 
 
-class Host(Role):
+class HealthyRole(Role):
     def __init__(
         self,
-        epoch: Epoch,
+        generation: Generation,
         dealer: Dealer,
         drills: Drills,
         vitals: Vitals,
@@ -50,9 +51,9 @@ class Host(Role):
         expert_loads: dict[int, list[float]],
     ) -> None:
         """`expert_loads` outlives the epoch."""
-        super().__init__(epoch, dealer, drills, vitals)
+        super().__init__(generation, dealer, drills, vitals)
         self._config, self._launched, self._report_error = config, launched, report_error
-        self._bridge: HostBridge | None = None
+        self._reshard: HealthyEnd | None = None
         self._tally: RouterTally | None = None
         self._expert_loads = expert_loads
         self._weighed: Share | None = None
@@ -71,8 +72,8 @@ class Host(Role):
     def setup_model_and_optimizer(
         self, stock: Callable[..., Any], *args: Any, **kwargs: Any
     ) -> Any:
-        if self.epoch.seat == 0:
-            self.epoch.publish(f"loads{self.epoch.stage}", self._expert_loads)
+        if self.generation.group_rank == 0:
+            self.generation.publish(f"loads{self.generation.stage}", self._expert_loads)
         model, optimizer, scheduler = stock(*args, **kwargs)
         self.free_after_abort(model)
         for chunk in model:
@@ -84,23 +85,25 @@ class Host(Role):
             self._scales.capture(get_num_microbatches())  # a checkpoint's, if one was loaded
             self._state.buffers.append(self._scales.table)
         self.fire_recovery_drill()
-        if self.epoch.resume:
+        if self.generation.resume:
             self._restore()
         else:
             loaded = release.iteration() > 0
             self._restored = {"source": "checkpoint" if loaded else None, "bytes_moved": 0}
         self._rounds = self.rounds_in_next_step()
-        if self._scales and (self.epoch.resume or not self.dealer.is_stock):
+        if self._scales and (self.generation.resume or not self.dealer.is_stock):
             stage = parallel_state.get_amax_reduction_group(with_context_parallel=True)
             dist.all_reduce(self._scales.table, dist.ReduceOp.MAX, stage)
             self._scales.apply(self._rounds)
         return model, optimizer, scheduler
 
     def _restore(self) -> None:
-        epoch, mirror = self.epoch, self.epoch.resume
-        writers = ranks_in_stage(epoch.layout_of(mirror).hosts, epoch.stage)
-        reader = SnapshotReader(mirror, writers, epoch.node_of, cache(epoch.connect_mirror))
-        numbers = reader.restore(self._state, self._shards, epoch.seat)
+        generation, mirror = self.generation, self.generation.resume
+        writers = ranks_in_stage(generation.layout_of(mirror).healthy, generation.stage)
+        reader = SnapshotReader(
+            mirror, writers, generation.node_of, cache(generation.connect_mirror)
+        )
+        numbers = reader.restore(self._state, self._shards, generation.group_rank)
         self._state.rebuild_parameters()
         release.set_progress(numbers["progress"])
         self.reseed(mirror.iteration)
@@ -119,42 +122,44 @@ class Host(Role):
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        if self.epoch.layout.guests:
-            self._open_bridge(model)
+        if self.generation.layout.degraded:
+            self._open_reshard_group(model)
         self._open_mirror(optimizer)
         return stock(forward_step, model, optimizer, *args, **kwargs)
 
-    def _open_bridge(self, model: Any) -> None:
-        epoch = self.epoch
+    def _open_reshard_group(self, model: Any) -> None:
+        generation = self.generation
         # Guests wait for this, so they find the datasets' index files already written.
         if dist.get_rank() == 0:
-            epoch.publish("progress", release.progress())
-        if epoch.seat == 0:
-            epoch.publish(f"shards{epoch.stage}", self._shards.to_json())
-        guests = [
-            GuestRank(lane, len(group), epoch.fetch(f"shares{rank}"))
-            for group in (guest[epoch.stage] for guest in epoch.layout.guests)
-            for lane, rank in enumerate(group)
+            generation.publish("progress", release.progress())
+        if generation.group_rank == 0:
+            generation.publish(f"shards{generation.stage}", self._shards.to_json())
+        degraded = [
+            DegradedRank(tp_rank, len(group), generation.fetch(f"shares{rank}"))
+            for group in (guest[generation.stage] for guest in generation.layout.degraded)
+            for tp_rank, rank in enumerate(group)
         ]
-        self._bridge = HostBridge(epoch.form_bridge(), model, self._shards, guests)
+        self._reshard = HealthyEnd(generation.form_reshard_group(), model, self._shards, degraded)
         if self._scales:
-            self._bridge.largest(self._scales.table)
-        self._pace = Pace(self.dealer, self._bridge)
+            self._reshard.largest(self._scales.table)
+        self._pace = Pace(self.dealer, self._reshard)
         if get_args().num_experts:
-            self._tally = RouterTally(model, self._bridge)
-        ddp.attach_host(model, self._bridge)
+            self._tally = RouterTally(model, self._reshard)
+        ddp.attach_healthy(model, self._reshard)
 
     def _open_mirror(self, optimizer: Any) -> None:
-        epoch, node = self.epoch, self.epoch.node_of(self.epoch.link.rank)
-        stores = [epoch.connect_mirror(holder) for holder in epoch.mirror.holders(node)]
-        key = Key(epoch.number, epoch.link.rank, 0)
-        self._snapshots = Snapshots(self._state, self._shards, epoch.seat, key, stores)
-        epoch.cleanup.callback(self._snapshots.close)
-        nodes = [epoch.node_of(rank) for rank in epoch.world]
-        self._hosts_on_node = nodes.count(node)
-        if not epoch.resume:
-            ranks = sum(epoch.nodes[n]["host"] == epoch.nodes[node]["host"] for n in nodes)
-            teams = len(epoch.layout.host_teams)
+        generation, node = self.generation, self.generation.node_of(self.generation.link.rank)
+        stores = [generation.connect_mirror(holder) for holder in generation.mirror.holders(node)]
+        key = Key(generation.number, generation.link.rank, 0)
+        self._snapshots = Snapshots(self._state, self._shards, generation.group_rank, key, stores)
+        generation.cleanup.callback(self._snapshots.close)
+        nodes = [generation.node_of(rank) for rank in generation.world]
+        self._owners_in_agent = nodes.count(node)
+        if not generation.resume:
+            ranks = sum(
+                generation.nodes[n]["host"] == generation.nodes[node]["host"] for n in nodes
+            )
+            teams = len(generation.layout.healthy_teams)
             needed = budget.peak_bytes(self._snapshots.nbytes, teams, ranks, len(stores))
             budget.require(needed, self._config.mirror_memory)
         step = optimizer.step
@@ -174,34 +179,37 @@ class Host(Role):
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        epoch, iteration = self.epoch, release.iteration()
-        epoch.aborter.check()
+        generation, iteration = self.generation, release.iteration()
+        generation.aborter.check()
         self.vitals.between_steps()
         if self._last_snapshot is None or iteration % self._config.snapshot_interval == 0:
             self._snapshot(iteration)
             if self.drills.any_in(iteration + 1):
-                epoch.wait_for_commit(iteration)  # so that a drill always costs the same
-        if dist.get_rank() == len(epoch.world) - 1:
-            epoch.link.send(
-                "step_started", epoch=epoch.number, iteration=iteration + 1, restored=self._restored
+                generation.wait_for_commit(iteration)  # so that a drill always costs the same
+        if dist.get_rank() == len(generation.world) - 1:
+            generation.link.send(
+                "step_started",
+                generation=generation.number,
+                iteration=iteration + 1,
+                restored=self._restored,
             )
         self._restored = None
-        if self._bridge:
+        if self._reshard:
             loss_scale = args[0].get_loss_scale()
-            self._bridge.begin_step(iteration, get_num_microbatches(), loss_scale)
+            self._reshard.begin_step(iteration, get_num_microbatches(), loss_scale)
         is_due = not self._expert_loads or iteration % _STEPS_BETWEEN_LOADS == 0
         measures = is_due and get_args().num_experts
         with measuring_loads(model, self._expert_loads) if measures else nullcontext():
             result = stock(forward_step, data, model, *args, **kwargs)
-        if epoch.link.latest("exit_signal"):
+        if generation.link.latest("exit_signal"):
             release.request_exit()
         return result
 
     def _snapshot(self, iteration: int) -> None:
-        epoch, pausing = self.epoch, False
+        generation, pausing = self.generation, False
         if self._last_snapshot is not None:
             # This one overwrites the one before the last, which is needed until then.
-            commit = epoch.wait_for_commit(self._last_snapshot)
+            commit = generation.wait_for_commit(self._last_snapshot)
             _write_scalars(commit["scalars"], iteration)
             pausing = commit["pause_next"]
         if pausing:
@@ -212,17 +220,20 @@ class Host(Role):
         numbers = self._state.numbers() | {"progress": release.progress()}
         self._snapshots.start(numbers, partial(self._snapshot_done, iteration))
         if pausing:
-            epoch.wait(lambda: False)
+            generation.wait(lambda: False)
 
     def _snapshot_done(self, iteration: int, error: BaseException | None) -> None:
-        epoch = self.epoch
-        if epoch.aborter.aborted:
+        generation = self.generation
+        if generation.aborter.aborted:
             return  # the GPU's state cannot be trusted after an abort
         if error:
             self._report_error(error)
         else:
-            epoch.link.send(
-                "snapshot", epoch=epoch.number, iteration=iteration, count=self._hosts_on_node
+            generation.link.send(
+                "snapshot",
+                generation=generation.number,
+                iteration=iteration,
+                count=self._owners_in_agent,
             )
 
     def get_forward_backward_func(
@@ -237,11 +248,11 @@ class Host(Role):
         if kwargs["forward_only"]:
             return schedule(**kwargs)
         self._rounds = share.rounds
-        cp, is_dealt = self.epoch.topology.cp, not self.dealer.is_stock
+        cp, is_dealt = self.generation.topology.cp, not self.dealer.is_stock
         if is_dealt and share != self._weighed and not get_args().calculate_per_token_loss:
             ddp.weigh_gradients(kwargs["model"], share.rounds / share.total / cp)
             self._weighed = share
-        if self._bridge:
+        if self._reshard:
             kwargs["forward_step_func"] = self._pace.timed(kwargs["forward_step_func"])
         reports = schedule(**kwargs)
         if reports and any(pair.numel() != 2 for pair in reports[0].values()):
@@ -250,25 +261,27 @@ class Host(Role):
                 "does: replicas with different shares of the batch cannot average for themselves"
             )
         if is_dealt:  # Megatron will divide by as many microbatches as stock hosts would run
-            weigh_logged_losses(nominal * len(self.epoch.layout.hosts) / cp / share.total)
-        if self._bridge:
+            weigh_logged_losses(nominal * len(self.generation.layout.healthy) / cp / share.total)
+        if self._reshard:
             if reports:
-                guests = losses.from_guests(self._bridge, reports)
-                reports += [guests] if self.epoch.is_first_group else []
+                degraded = losses.from_degraded(self._reshard, reports)
+                reports += [degraded] if self.generation.is_first_group else []
             self._pace.step_ended(step)
         return reports
 
     def finalize_model_grads(
         self, stock: Callable[..., None], model: Any, num_tokens: Any = None, **kwargs: Any
     ) -> None:
-        epoch, bridge = self.epoch, self._bridge
-        if bridge and self._tally:
-            bridge.gradients_ready()
-            self._tally.receive(epoch.seat == 0, epoch.degree * epoch.topology.cp)
-        if bridge and num_tokens is not None and parallel_state.is_pipeline_last_stage():
-            bridge.gradients_ready()
-            theirs = bridge.total(torch.zeros_like(num_tokens))
-            num_tokens += theirs if epoch.is_first_group else 0
+        generation, reshard = self.generation, self._reshard
+        if reshard and self._tally:
+            reshard.gradients_ready()
+            self._tally.receive(
+                generation.group_rank == 0, generation.degree * generation.topology.cp
+            )
+        if reshard and num_tokens is not None and parallel_state.is_pipeline_last_stage():
+            reshard.gradients_ready()
+            theirs = reshard.total(torch.zeros_like(num_tokens))
+            num_tokens += theirs if generation.is_first_group else 0
         if self._state.buffers:
             self._snapshots.wait_until_copied()  # the experts' biases change here
         stock(model, num_tokens, **kwargs)

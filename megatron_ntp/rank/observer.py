@@ -7,9 +7,9 @@ from typing import Any
 
 import torch.distributed as dist
 
-from megatron_ntp.control.link import Link
-from megatron_ntp.integration import release
-from megatron_ntp.integration.drills import Drills
+from megatron_ntp.compat import release
+from megatron_ntp.protocol.link import Link
+from megatron_ntp.rank.drills import Drills
 
 
 class NotFinite(RuntimeError):
@@ -23,15 +23,15 @@ def _main_loss(losses: dict[str, Any] | None) -> float | None:
 class Observer:
     """A handler for the seams, on ranks that run Megatron's training loop."""
 
-    def __init__(self, link: Link, epoch: int, drills: Drills, rejects_nan: bool) -> None:
-        self._link, self._epoch, self._drills = link, epoch, drills
+    def __init__(self, link: Link, generation: int, drills: Drills, rejects_nan: bool) -> None:
+        self._link, self._generation, self._drills = link, generation, drills
         self._rejects_nan = rejects_nan
         self._step = 0
 
     def _report(self, message_type: str, **fields: Any) -> None:
         # The last rank is in the last pipeline stage, which has the loss.
         if dist.get_rank() == dist.get_world_size() - 1:
-            self._link.send(message_type, epoch=self._epoch, **fields)
+            self._link.send(message_type, generation=self._generation, **fields)
 
     def train_step(
         self, stock: Callable[..., Any], forward_step: Any, *args: Any, **kwargs: Any

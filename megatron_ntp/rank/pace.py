@@ -10,8 +10,8 @@ from megatron.core import parallel_state
 from megatron.training import get_args
 
 from megatron_ntp import device
-from megatron_ntp.integration.data import Dealer
-from megatron_ntp.sync.bridge import Bridge
+from megatron_ntp.rank.data import Dealer
+from megatron_ntp.reshard.group import ReshardGroup
 
 TIMED_STEPS = 8
 PERIOD = 200
@@ -22,8 +22,8 @@ _BATCHES_PREFETCHED_BY_A_WORKER = 2
 class Pace:
     """Only forward passes are timed: unlike backward, they never wait for another team."""
 
-    def __init__(self, dealer: Dealer, bridge: Bridge) -> None:
-        self._dealer, self._bridge = dealer, bridge
+    def __init__(self, dealer: Dealer, reshard: ReshardGroup) -> None:
+        self._dealer, self._reshard = dealer, reshard
         self._steps = 0
         self._laps: list[device.Lap] = []
 
@@ -48,4 +48,4 @@ class Pace:
         self._laps.clear()
         stages = parallel_state.get_pipeline_model_parallel_group()
         dist.all_reduce(seconds, dist.ReduceOp.MAX, stages)
-        return self._bridge.largest(seconds).tolist()
+        return self._reshard.largest(seconds).tolist()

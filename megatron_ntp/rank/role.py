@@ -7,14 +7,14 @@ from megatron.core.num_microbatches_calculator import get_num_microbatches
 from megatron.core.utils import unwrap_model
 from megatron.training import get_args, initialize
 
-from megatron_ntp.integration import release
-from megatron_ntp.integration.data import Dealer
-from megatron_ntp.integration.drills import Drills
-from megatron_ntp.integration.epoch import Epoch
-from megatron_ntp.integration.vitals import Vitals
+from megatron_ntp.compat import release
+from megatron_ntp.layout.shards import StageShards
 from megatron_ntp.model.fp8 import has_delayed_scaling
-from megatron_ntp.plan.shards import StageShards
-from megatron_ntp.recovery.scales import Fp8Scales
+from megatron_ntp.rank.data import Dealer
+from megatron_ntp.rank.drills import Drills
+from megatron_ntp.rank.generation import Generation
+from megatron_ntp.rank.vitals import Vitals
+from megatron_ntp.snapshots.scales import Fp8Scales
 
 # Megatron adds up to a few thousand to a seed, for the stage and the TP rank.
 _SEEDS_PER_STEP = 10_007
@@ -22,8 +22,10 @@ _SEED_LIMIT = 2**31 - 2**20
 
 
 class Role:
-    def __init__(self, epoch: Epoch, dealer: Dealer, drills: Drills, vitals: Vitals) -> None:
-        self.epoch, self.dealer, self.drills, self.vitals = epoch, dealer, drills, vitals
+    def __init__(
+        self, generation: Generation, dealer: Dealer, drills: Drills, vitals: Vitals
+    ) -> None:
+        self.generation, self.dealer, self.drills, self.vitals = generation, dealer, drills, vitals
 
     def reseed(self, iteration: int) -> None:
         """Fresh dropout masks, which differ between ranks just where stock's do."""
@@ -32,7 +34,7 @@ class Role:
         initialize._set_random_seed(seed, te_rng_tracker=args.te_rng_tracker)
 
     def fire_recovery_drill(self) -> None:
-        resume = self.epoch.resume
+        resume = self.generation.resume
         self.drills.fire("recovery", resume.iteration + 1 if resume else 0)
 
     def fp8_scales(self, chunks: list[Any], shards: StageShards) -> Fp8Scales | None:
@@ -51,14 +53,14 @@ class Role:
     def free_after_abort(self, chunks: list[Any]) -> None:
         """Autograd's C++ nodes hold DDP's hooks, which hold DDP: a cycle that Python cannot see."""
 
-        @self.epoch.cleanup.callback
+        @self.generation.cleanup.callback
         def break_cycle() -> None:
-            for chunk in chunks if self.epoch.aborter.aborted else ():
+            for chunk in chunks if self.generation.aborter.aborted else ():
                 vars(chunk).clear()
 
     def set_jit_fusion_options(self, stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         # Warm-ups use the nominal shapes and have collectives, so they are for the first start.
-        if not (self.epoch.resume or self.epoch.is_guest):
+        if not (self.generation.resume or self.generation.is_degraded):
             stock(*args, **kwargs)
 
     warmup_training_kernels = set_jit_fusion_options

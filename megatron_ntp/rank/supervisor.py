@@ -15,24 +15,25 @@ from megatron.training import get_args
 from torch.distributed.checkpoint import CheckpointException
 
 from megatron_ntp import device
+from megatron_ntp.compat import patches, release
+from megatron_ntp.compat.abort import Aborter
 from megatron_ntp.config import NtpConfig
-from megatron_ntp.control.link import Link
-from megatron_ntp.device.abort import Aborter
-from megatron_ntp.errors import EpochAborted, UserError
-from megatron_ntp.integration import checkpoints, release, seams
-from megatron_ntp.integration.arguments import rejections
-from megatron_ntp.integration.data import DataFeed, Dealer
-from megatron_ntp.integration.datasets import Datasets
-from megatron_ntp.integration.drills import Drills
-from megatron_ntp.integration.epoch import Epoch
-from megatron_ntp.integration.guest import Guest
-from megatron_ntp.integration.host import Host
-from megatron_ntp.integration.observer import Observer
-from megatron_ntp.integration.teardown import release_frames, tear_down
-from megatron_ntp.integration.trouble import trouble_report
-from megatron_ntp.integration.vitals import Vitals
+from megatron_ntp.errors import GenerationAborted, UserError
+from megatron_ntp.layout import experts
 from megatron_ntp.model.gpt import config_at_degree
-from megatron_ntp.plan import experts
+from megatron_ntp.protocol.link import Link
+from megatron_ntp.rank import checkpoints
+from megatron_ntp.rank.arguments import rejections
+from megatron_ntp.rank.data import DataFeed, Dealer
+from megatron_ntp.rank.datasets import Datasets
+from megatron_ntp.rank.degraded import DegradedRole
+from megatron_ntp.rank.drills import Drills
+from megatron_ntp.rank.generation import Generation
+from megatron_ntp.rank.healthy import HealthyRole
+from megatron_ntp.rank.observer import Observer
+from megatron_ntp.rank.teardown import release_frames, tear_down
+from megatron_ntp.rank.trouble import trouble_report
+from megatron_ntp.rank.vitals import Vitals
 
 # For ranks that computed the same NaN, or whose device failed a save, to say so before a stop.
 _SETTLE_SECONDS = 1.0
@@ -55,9 +56,9 @@ def describe_job(args: Any, cfg: Any, world_size: int) -> dict[str, Any]:
         "dp": world_size // (tp * pp),
         "cp": cp,
         "team": team,
-        "host_teams": [n for n in range(cp, team, cp) if team % n == 0] if can_reshard else [],
+        "fallback_teams": [n for n in range(cp, team, cp) if team % n == 0] if can_reshard else [],
         "seq_length": args.seq_length,
-        "host_degrees": degrees if keeps_vocab and can_reshard else [],
+        "fallback_degrees": degrees if keeps_vocab and can_reshard else [],
         "collective_timeout": 60 * args.distributed_timeout_minutes,
     }
 
@@ -141,7 +142,7 @@ class Supervisor:
 
         if not self._config.enabled:
             self._join(job)
-            with seams.handled_by(Observer(self._link, 0, self._drills, rejects_nan=False)):
+            with patches.handled_by(Observer(self._link, 0, self._drills, rejects_nan=False)):
                 return run()
         if dist.is_initialized():
             raise UserError(
@@ -151,58 +152,60 @@ class Supervisor:
         with rejections():
             self._tokenizer = release.nominal_tokenizer(cfg)
         provider = rest[0] if rest else kwargs["train_valid_test_dataset_provider"]
-        with seams.handled_by(self._datasets):
-            epoch = self._join(job, cache(partial(self._datasets.build_ahead, provider)))
+        with patches.handled_by(self._datasets):
+            generation = self._join(job, cache(partial(self._datasets.build_ahead, provider)))
             release.leave()
-            while not self._run_epoch(epoch, args, cfg, run):
-                del epoch
+            while not self._run_generation(generation, args, cfg, run):
+                del generation
                 tear_down(self._aborter, args.async_save)
-                epoch = self._join(job)
+                generation = self._join(job)
 
-    def _join(self, job: dict[str, Any], warm_up: Callable[[], None] | None = None) -> Epoch:
+    def _join(self, job: dict[str, Any], warm_up: Callable[[], None] | None = None) -> Generation:
         """Wait for an epoch in which this rank trains. Warm up if the others are training."""
         link, domain = self._link, self._vitals and self._vitals.domain
         while True:
-            link.wait(lambda: link.epoch >= 0)
+            link.wait(lambda: link.generation >= 0)
             if warm_up and link.latest("commit"):
                 warm_up()
-            number = link.epoch
-            link.send("ready", epoch=number, job=job, gpu=device.uuid(), domain=domain)
+            number = link.generation
+            link.send("ready", generation=number, job=job, gpu=device.uuid(), domain=domain)
             link.wait(lambda: link.latest("begin", number) or link.is_over(number))  # noqa: B023
             if order := link.latest("begin", number):
-                epoch = Epoch(order, link, self._token, self._config.snapshot_interval)
-                if epoch.is_active and not link.is_over(number):
-                    return epoch
+                generation = Generation(order, link, self._token, self._config.snapshot_interval)
+                if generation.is_active and not link.is_over(number):
+                    return generation
             link.wait(lambda: link.latest("commit") or link.is_over(number))  # noqa: B023
             if warm_up and not link.is_over(number):
                 warm_up()
             link.wait(lambda: link.is_over(number))  # noqa: B023
             if link.latest("exit"):
-                raise EpochAborted
+                raise GenerationAborted
 
-    def _run_epoch(self, epoch: Epoch, args: Any, cfg: Any, run: Callable[[], None]) -> bool:
+    def _run_generation(
+        self, generation: Generation, args: Any, cfg: Any, run: Callable[[], None]
+    ) -> bool:
         """Whether the job has finished. If not, the epoch has been aborted."""
         link, has_finished, planned_exit = self._link, False, None
-        self._running = epoch.number
+        self._running = generation.number
         Aborter.current = self._aborter = Aborter()
         # Clean-up comes after the abort: before it, freeing GPU memory could wait on a dead peer.
-        with epoch.cleanup as stack:
+        with generation.cleanup as stack:
             try:
                 self._abort_if_over()
-                self._enter(epoch, args, cfg, stack)
+                self._enter(generation, args, cfg, stack)
                 planned_exit = _until_planned_exit(run)
                 self._running, has_finished = None, True  # nothing is in flight to be aborted
-                link.send("finished", epoch=epoch.number, iteration=self.iteration)
-            except (EpochAborted, Exception, CheckpointException) as error:
-                if not isinstance(error, EpochAborted):
+                link.send("finished", generation=generation.number, iteration=self.iteration)
+            except (GenerationAborted, Exception, CheckpointException) as error:
+                if not isinstance(error, GenerationAborted):
                     self._report_error(error)
                 release_frames(error)
-            link.wait(lambda: link.is_over(epoch.number))
+            link.wait(lambda: link.is_over(generation.number))
             end = link.latest("exit")
             if not (end and end["code"] == 0 and has_finished):
                 self._aborter.abort()
                 if end:
-                    raise EpochAborted
+                    raise GenerationAborted
                 return False
             Aborter.current = None  # what is left of the script may still use this world
         if planned_exit:
@@ -220,50 +223,52 @@ class Supervisor:
         if report["kind"] == "device":
             self._link.wait(lambda: False)  # the context is lost; the agent ends this process
 
-    def _enter(self, epoch: Epoch, args: Any, cfg: Any, stack: ExitStack) -> None:
+    def _enter(self, generation: Generation, args: Any, cfg: Any, stack: ExitStack) -> None:
         # On 0.20, a script with its own model provider has no model config.
         transformer = cfg.model.transformer if cfg.model else args
         sections = cfg.checkpoint, cfg.logger, cfg.optimizer, cfg.scheduler, cfg.train
         stack.enter_context(release.restored_afterwards(args, transformer, *sections))
-        if epoch.is_guest or epoch.resume:
+        if generation.is_degraded or generation.resume:
             stack.enter_context(redirect_stdout(stack.enter_context(open(os.devnull, "w"))))  # noqa: SIM115
-        epoch.form_world(self._aborter, timedelta(minutes=args.distributed_timeout_minutes))
+        generation.form_world(self._aborter, timedelta(minutes=args.distributed_timeout_minutes))
         args.rank, args.world_size = dist.get_rank(), dist.get_world_size()
-        if epoch.is_guest:
+        if generation.is_degraded:
             release.set_options(args, cfg.logger, tensorboard_dir=None, wandb_project=None)
             release.set_options(args, cfg.logger, enable_one_logger=False, log_progress=False)
             release.set_options(args, cfg.checkpoint, async_save=False)
-        elif not epoch.layout.has_nominal_hosts(epoch.topology):
-            grid = epoch.degree, 1
+        elif not generation.layout.has_nominal_shape(generation.topology):
+            grid = generation.degree, 1
             if args.num_experts:
                 nominal = args.expert_tensor_parallel_size, args.expert_model_parallel_size
-                grid = experts.stock_grid(sum(epoch.team_degrees), *nominal)
-            narrow = vars(config_at_degree(transformer, epoch.degree, *grid))
+                grid = experts.stock_grid(sum(generation.team_degrees), *nominal)
+            narrow = vars(config_at_degree(transformer, generation.degree, *grid))
             changed = {k: v for k, v in narrow.items() if v is not getattr(transformer, k, None)}
             release.set_options(args, transformer, **changed)
             release.set_options(args, cfg.checkpoint, dist_ckpt_optim_fully_reshardable=True)
         if args.async_save and device.has_lost_a_neighbour():
             # The checkpoint worker could not open tensors by their GPU's number, so it gets copies.
             release.set_options(args, cfg.checkpoint, async_ckpt_use_cpu_shm=True)
-        if epoch.resume and not args.use_cpu_initialization:  # which also marks split weights
+        if generation.resume and not args.use_cpu_initialization:  # which also marks split weights
             release.set_options(args, transformer, perform_initialization=False)
         release.enter(args, cfg)
-        if epoch.is_guest or epoch.resume:
+        if generation.is_degraded or generation.resume:
             checkpoints.load_nothing(args, cfg)
-        elif epoch.has_trained:
+        elif generation.has_trained:
             checkpoints.load_latest(args, cfg, self._launched)
 
         assert self._vitals
-        dealer = Dealer(epoch, args.virtual_pipeline_model_parallel_size, self._config.batch_policy)
-        feed = DataFeed(dealer, epoch.is_guest, self._datasets)
+        dealer = Dealer(
+            generation, args.virtual_pipeline_model_parallel_size, self._config.batch_policy
+        )
+        feed = DataFeed(dealer, generation.is_degraded, self._datasets)
         handlers: list[Any] = [stack.enter_context(closing(feed))]
-        if epoch.is_guest:
-            handlers.append(Guest(epoch, dealer, self._drills, self._vitals))
+        if generation.is_degraded:
+            handlers.append(DegradedRole(generation, dealer, self._drills, self._vitals))
         else:
-            handlers.append(Observer(self._link, epoch.number, self._drills, rejects_nan=True))
+            handlers.append(Observer(self._link, generation.number, self._drills, rejects_nan=True))
             handlers.append(
-                Host(
-                    epoch,
+                HealthyRole(
+                    generation,
                     dealer,
                     self._drills,
                     self._vitals,
@@ -274,4 +279,4 @@ class Supervisor:
                 )
             )
         for handler in handlers:
-            stack.enter_context(seams.handled_by(handler))
+            stack.enter_context(patches.handled_by(handler))

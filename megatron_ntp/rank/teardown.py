@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from megatron_ntp import device
-from megatron_ntp.device.abort import Aborter
-from megatron_ntp.integration import async_saves, release, te_state
+from megatron_ntp.compat import async_saves, release, te_state
+from megatron_ntp.compat.abort import Aborter
 
 _MOST_COLLECTIONS = 5
 

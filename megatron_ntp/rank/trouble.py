@@ -7,7 +7,7 @@ from torch.distributed.checkpoint import CheckpointException
 
 from megatron_ntp.device import failures
 from megatron_ntp.errors import UserError
-from megatron_ntp.recovery.store import MirrorError
+from megatron_ntp.snapshots.store import MirrorError
 
 
 def describe(error: BaseException) -> str:

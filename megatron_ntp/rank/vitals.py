@@ -4,8 +4,8 @@ import threading
 import time
 
 from megatron_ntp import device
-from megatron_ntp.control.link import Link
 from megatron_ntp.device.health import GpuHealth, Straggling
+from megatron_ntp.protocol.link import Link
 
 HEALTH_SECONDS = 5.0
 PROBE_SECONDS = 60.0

@@ -7,8 +7,8 @@ from typing import Any
 import torch.distributed as dist
 from megatron.core.distributed import DistributedDataParallel
 
-from megatron_ntp.sync.bridge import GuestBridge, HostBridge
-from megatron_ntp.sync.shards import bucket_groups, buckets
+from megatron_ntp.reshard.group import DegradedEnd, HealthyEnd
+from megatron_ntp.reshard.shards import bucket_groups, buckets
 
 
 def weigh_gradients(chunks: Sequence[Any], share_of_batch: float) -> None:
@@ -17,19 +17,19 @@ def weigh_gradients(chunks: Sequence[Any], share_of_batch: float) -> None:
         bucket.gradient_scaling_factor = share_of_batch
 
 
-class HostDDP(DistributedDataParallel):
+class HealthyDDP(DistributedDataParallel):
     """The last model chunk of a host, whose `finish_grad_sync` is the last to be called.
 
     The guests' gradients go in after the stock reduction, and before `finalize_model_grads` sums
     norm and tied-embedding gradients across ranks.
     """
 
-    bridge: HostBridge
+    reshard: HealthyEnd
     chunks: Sequence[Any]
 
     def finish_grad_sync(self, *args: Any, **kwargs: Any) -> None:
         super().finish_grad_sync(*args, **kwargs)
-        self.bridge.add_guest_gradients()
+        self.reshard.add_degraded_gradients()
         if not self.ddp_config.use_distributed_optimizer:
             self._share_owned_parts()
 
@@ -46,41 +46,41 @@ class HostDDP(DistributedDataParallel):
 
 
 def _reduce_then_receive(
-    reduce: Callable[..., None], bridge: HostBridge, params: Any, *args: Any, **kwargs: Any
+    reduce: Callable[..., None], reshard: HealthyEnd, params: Any, *args: Any, **kwargs: Any
 ) -> None:
     reduce(*args, **kwargs)
-    bridge.gradients_ready(params)
+    reshard.gradients_ready(params)
 
 
-def attach_host(chunks: Sequence[Any], bridge: HostBridge) -> None:
+def attach_healthy(chunks: Sequence[Any], reshard: HealthyEnd) -> None:
     for group in bucket_groups(chunks):
         group.start_grad_sync = partial(
-            _reduce_then_receive, group.start_grad_sync, bridge, group.params
+            _reduce_then_receive, group.start_grad_sync, reshard, group.params
         )
     last = chunks[-1]
-    last.__class__, last.bridge, last.chunks = HostDDP, bridge, chunks
+    last.__class__, last.reshard, last.chunks = HealthyDDP, reshard, chunks
 
 
-def _send_when_final(group: Any, bridge: GuestBridge, param: Any, *args: Any) -> None:
+def _send_when_final(group: Any, reshard: DegradedEnd, param: Any, *args: Any) -> None:
     """A gradient may come in parts. Like Megatron, count them in the first step."""
     if group.is_last_microbatch:
         parts = group.per_param_grad_ready_counts
         parts[param] = parts.get(param, 0) + 1
         if parts[param] == group.golden_per_param_grad_ready_counts.get(param):
-            bridge.gradients_ready([param])
+            reshard.gradients_ready([param])
 
 
-def attach_guest(chunks: Sequence[Any], bridge: GuestBridge) -> None:
+def attach_degraded(chunks: Sequence[Any], reshard: DegradedEnd) -> None:
     """A guest reduces nothing: a finished gradient goes to the hosts instead."""
     for chunk in chunks:
         if chunk.remove_forward_pre_hook_handles:
             chunk.disable_forward_pre_hook(param_sync=False)
     for group in bucket_groups(chunks):
-        group.register_grad_ready = partial(_send_when_final, group, bridge)
+        group.register_grad_ready = partial(_send_when_final, group, reshard)
 
 
-def finish_guest_gradients(chunks: Sequence[Any], bridge: GuestBridge) -> None:
+def finish_degraded_gradients(chunks: Sequence[Any], reshard: DegradedEnd) -> None:
     if chunks[0].ddp_config.check_for_nan_in_grad:
         for group in bucket_groups(chunks):
             group.check_grads(True, False)
-    bridge.finish_gradients()
+    reshard.finish_gradients()

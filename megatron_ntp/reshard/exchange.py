@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from megatron_ntp.device import groups
-from megatron_ntp.sync.shards import bit_sum
+from megatron_ntp.compat import groups
+from megatron_ntp.reshard.shards import bit_sum
 
 
 class Exchange:

@@ -19,12 +19,12 @@ import torch
 from megatron.core.utils import unwrap_model
 
 from megatron_ntp import device
-from megatron_ntp.device import groups
-from megatron_ntp.plan.shards import Owner, ParamInfo, Route, StageShards
-from megatron_ntp.plan.split import Span
-from megatron_ntp.sync import routers
-from megatron_ntp.sync.exchange import Exchange
-from megatron_ntp.sync.shards import named_parameters, stands_for, view_of
+from megatron_ntp.compat import groups
+from megatron_ntp.layout.shards import Owner, ParamInfo, Route, StageShards
+from megatron_ntp.layout.split import Span
+from megatron_ntp.reshard import routers
+from megatron_ntp.reshard.exchange import Exchange
+from megatron_ntp.reshard.shards import named_parameters, stands_for, view_of
 
 ROUND_ELEMENTS = 32 * 2**20
 ROUNDS_IN_FLIGHT = 3
@@ -34,8 +34,8 @@ type Shares = dict[str, list[Span] | None]
 """A guest rank's parameters, with its spans of those that it holds a part of."""
 
 
-class GuestRank(NamedTuple):
-    lane: int
+class DegradedRank(NamedTuple):
+    tp_rank: int
     degree: int
     shares: Shares
 
@@ -45,10 +45,10 @@ def shares_of(chunks: Sequence[Any]) -> Shares:
     return {name: getattr(param, "ntp_spans", None) for name, param in params}
 
 
-class Bridge:
+class ReshardGroup:
     """What both ends share. Hosts come first in the group, seat by seat; then the guests."""
 
-    _IS_HOST: bool
+    _IS_HEALTHY: bool
 
     def __init__(self, group: Any, chunks: Sequence[Any], shards: StageShards) -> None:
         self._group, self._shards = group, shards
@@ -89,15 +89,15 @@ class Bridge:
         raise NotImplementedError
 
     def _routes(
-        self, info: ParamInfo, gradients: bool, guest: GuestRank, only: Owner | None = None
+        self, info: ParamInfo, gradients: bool, guest: DegradedRank, only: Owner | None = None
     ) -> Iterable[Route]:
         if info.is_expert and info.name not in guest.shares:
             return ()
         if gradients:
-            lanes = self._shards.gradient_lanes(info, guest.lane, guest.degree)
+            tp_ranks = self._shards.gradient_tp_ranks(info, guest.tp_rank, guest.degree)
         else:
-            lanes = self._shards.parameter_lanes(info, guest.lane)
-        return self._shards.routes(info, guest.shares[info.name], lanes, only)
+            tp_ranks = self._shards.parameter_tp_ranks(info, guest.tp_rank)
+        return self._shards.routes(info, guest.shares[info.name], tp_ranks, only)
 
     def _plan_round(self, run: list[ParamInfo], gradients: bool) -> Exchange:
         views = defaultdict(list)
@@ -115,7 +115,7 @@ class Bridge:
         for module in (module for chunk in chunks for module in unwrap_model(chunk).modules()):
             own = [self._round_of[self._names[p]] for p in module.parameters(recurse=False)]
             # A host only paces its sends by these hooks, so one for each round will do.
-            if own and not (self._IS_HOST and min(own) in hooked):
+            if own and not (self._IS_HEALTHY and min(own) in hooked):
                 module.register_forward_pre_hook(partial(self._need_parameters, last - min(own)))
                 hooked.add(min(own))
 
@@ -141,7 +141,7 @@ class Bridge:
         """In a layout's first step: what guests computed with, less what hosts hold, is zero."""
         self._balance = torch.zeros(1, dtype=torch.int64, device=device.current())
         mine = sum(round_.checksum() for round_ in self._parameter_rounds)
-        self._balance += -mine if self._IS_HOST else mine
+        self._balance += -mine if self._IS_HEALTHY else mine
         self._balancing = self._group.allreduce([self._balance])
 
     def _check_balance(self) -> None:
@@ -165,15 +165,15 @@ def _bytes(count: int) -> torch.Tensor:
     return torch.empty(count, dtype=torch.uint8, device=device.current())
 
 
-class HostBridge(Bridge):
+class HealthyEnd(ReshardGroup):
     """Sends this rank's shard of the parameters, and adds the guests' gradients to it."""
 
-    _IS_HOST = True
+    _IS_HEALTHY = True
 
     def __init__(
-        self, group: Any, chunks: Sequence[Any], shards: StageShards, guests: list[GuestRank]
+        self, group: Any, chunks: Sequence[Any], shards: StageShards, degraded: list[DegradedRank]
     ) -> None:
-        self._guests = guests
+        self._degraded = degraded
         super().__init__(group, chunks, shards)
         for round_ in self._parameter_rounds + self._gradient_rounds:
             round_.stage_in(_bytes(round_.nbytes))
@@ -181,7 +181,7 @@ class HostBridge(Bridge):
     def _pieces(self, info: ParamInfo, gradients: bool) -> Iterable[tuple[int, Any]]:
         me = info.grid.owner_at(self._group.rank())
         if me and me.replica in self._shards.owning_replicas(info):
-            for peer, guest in enumerate(self._guests, self._shards.seats):
+            for peer, guest in enumerate(self._degraded, self._shards.group_size):
                 for route in self._routes(info, gradients, guest, me):
                     yield peer, route.host
 
@@ -204,7 +204,7 @@ class HostBridge(Bridge):
     def _post_gradients(self, index: int) -> None:
         self._gradient_rounds[index].receive()
 
-    def add_guest_gradients(self) -> None:
+    def add_degraded_gradients(self) -> None:
         self.gradients_ready()
         self._header_sent.wait()
         for round_ in self._parameter_rounds:
@@ -214,15 +214,15 @@ class HostBridge(Bridge):
         self._check_balance()
 
 
-class GuestBridge(Bridge):
+class DegradedEnd(ReshardGroup):
     """Pulls the parameters that this rank computes with, and pushes their gradients."""
 
-    _IS_HOST = False
+    _IS_HEALTHY = False
 
     def __init__(
-        self, group: Any, chunks: Sequence[Any], shards: StageShards, lane: int, degree: int
+        self, group: Any, chunks: Sequence[Any], shards: StageShards, tp_rank: int, degree: int
     ) -> None:
-        self._me = GuestRank(lane, degree, shares_of(chunks))
+        self._me = DegradedRank(tp_rank, degree, shares_of(chunks))
         self._parameters_unpacked = 0
         self.gradient_scale = 1.0
         super().__init__(group, chunks, shards)
@@ -234,7 +234,7 @@ class GuestBridge(Bridge):
 
     def _pieces(self, info: ParamInfo, gradients: bool) -> Iterable[tuple[int, Any]]:
         for route in self._routes(info, gradients, self._me):
-            yield info.grid.seat(route.owner), route.guest
+            yield info.grid.group_rank(route.owner), route.guest
 
     def await_step(self) -> tuple[int, int, float]:
         """The next step's iteration, microbatches over all replicas, and loss scale."""

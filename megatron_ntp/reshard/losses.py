@@ -2,7 +2,7 @@
 
 import torch
 
-from megatron_ntp.sync.bridge import Bridge
+from megatron_ntp.reshard.group import ReshardGroup
 
 type Report = dict[str, torch.Tensor]
 
@@ -12,10 +12,10 @@ def _summed(reports: list[Report]) -> torch.Tensor:
     return torch.stack(rows).float().sum(dim=0)
 
 
-def to_hosts(bridge: Bridge, reports: list[Report], speaks_for_group: bool) -> None:
-    bridge.total(_summed(reports) if speaks_for_group else torch.zeros_like(_summed(reports[:1])))
+def to_healthy(reshard: ReshardGroup, reports: list[Report], speaks_for_group: bool) -> None:
+    reshard.total(_summed(reports) if speaks_for_group else torch.zeros_like(_summed(reports[:1])))
 
 
-def from_guests(bridge: Bridge, own: list[Report]) -> Report:
-    total = bridge.total(torch.zeros_like(_summed(own[:1])))
+def from_degraded(reshard: ReshardGroup, own: list[Report]) -> Report:
+    total = reshard.total(torch.zeros_like(_summed(own[:1])))
     return dict(zip(sorted(own[0]), total, strict=True))

@@ -8,8 +8,8 @@ import torch
 from megatron.core.transformer.moe.moe_logging import get_moe_metrics_tracker
 
 from megatron_ntp import device
-from megatron_ntp.sync import routers
-from megatron_ntp.sync.bridge import Bridge
+from megatron_ntp.reshard import routers
+from megatron_ntp.reshard.group import ReshardGroup
 
 _LOGGED_LOSSES = ("load_balancing_loss", "seq_load_balancing_loss", "z_loss")
 
@@ -17,8 +17,8 @@ _LOGGED_LOSSES = ("load_balancing_loss", "seq_load_balancing_loss", "z_loss")
 class RouterTally:
     """Tokens for each expert, which move the expert biases, and the losses that Megatron logs."""
 
-    def __init__(self, chunks: Sequence[Any], bridge: Bridge) -> None:
-        self._bridge, self._counts = bridge, routers.token_counts(chunks)
+    def __init__(self, chunks: Sequence[Any], reshard: ReshardGroup) -> None:
+        self._reshard, self._counts = reshard, routers.token_counts(chunks)
         sizes = [*map(len, self._counts), *[chunks[0].config.num_layers] * len(_LOGGED_LOSSES)]
         self._sums = torch.zeros(sum(sizes), dtype=torch.float64, device=device.current())
         parts = self._sums.split(sizes)
@@ -35,11 +35,11 @@ class RouterTally:
             self._summed_losses[name].copy_(entry.values)
         get_moe_metrics_tracker().clear()
         self._summed_losses["z_loss"] *= share_of_tokens
-        self._bridge.total(self._sums)
+        self._reshard.total(self._sums)
 
     def receive(self, adds: bool, ranks_in_replica: int) -> None:
         """One host of a stage `adds`, as Megatron goes on to reduce over all of them."""
-        self._bridge.total(self._sums.zero_())
+        self._reshard.total(self._sums.zero_())
         if adds:
             for own, theirs in zip(self._counts, self._summed_counts, strict=True):
                 own += theirs.to(own.dtype)

@@ -8,8 +8,8 @@ import torch
 from megatron.core import parallel_state
 from megatron.core.utils import unwrap_model
 
-from megatron_ntp.plan.shards import Grid, ParamInfo, StageShards
-from megatron_ntp.plan.transfers import Box
+from megatron_ntp.layout.shards import Grid, ParamInfo, StageShards
+from megatron_ntp.layout.transfers import Box
 
 # Experts as separate modules, and as the numbered weights of a grouped GEMM.
 _LOCAL_EXPERT = (
@@ -70,7 +70,7 @@ def bit_sum(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.view(words).sum(dtype=torch.int64)
 
 
-def _lanes_are_summed(name: str, param: Any, config: Any) -> bool:
+def _is_summed_over_tp(name: str, param: Any, config: Any) -> bool:
     """Whether `finalize_model_grads` will add this gradient up over the TP group."""
     return bool(
         (config.sequence_parallel and getattr(param, "sequence_parallel", False))
@@ -91,24 +91,27 @@ def _split(name: str, param: Any, config: Any) -> tuple[int | None, int]:
     return 1 if name.endswith("weight") else None, 1
 
 
-def _holders(name: str, config: Any, seats: int) -> Iterator[tuple[str, Grid]]:
+def _holders(name: str, config: Any, group_size: int) -> Iterator[tuple[str, Grid]]:
     """The parameters that lie where this rank has `name`: other ranks have other experts there."""
     if not (expert := _EXPERT.fullmatch(name)):
-        lanes = parallel_state.get_tensor_model_parallel_world_size()
-        yield name, Grid(lanes, seats // lanes, lanes)
+        tp_ranks = parallel_state.get_tensor_model_parallel_world_size()
+        yield name, Grid(tp_ranks, group_size // tp_ranks, tp_ranks)
         return
-    lanes = parallel_state.get_expert_tensor_parallel_world_size()
+    tp_ranks = parallel_state.get_expert_tensor_parallel_world_size()
     ranks = parallel_state.get_expert_model_parallel_world_size()
-    each, step = config.num_moe_experts // ranks, lanes * ranks
+    each, step = config.num_moe_experts // ranks, tp_ranks * ranks
     for rank in range(ranks):
         number = rank * each + int(expert[2]) % each
-        yield f"{expert[1]}.{number}.{expert[3]}", Grid(lanes, seats // step, step, rank * lanes)
+        yield (
+            f"{expert[1]}.{number}.{expert[3]}",
+            Grid(tp_ranks, group_size // step, step, rank * tp_ranks),
+        )
 
 
 def describe(chunks: Sequence[Any]) -> StageShards:
     names = {param: name for name, param in named_parameters(chunks).items()}
     position = {param: index for index, param in enumerate(names)}
-    seats, config = chunks[0].tp_group.size() * chunks[0].dp_cp_group.size(), chunks[0].config
+    group_size, config = chunks[0].tp_group.size() * chunks[0].dp_cp_group.size(), chunks[0].config
     in_backward_order = sorted(
         (bucket for bucket, _ in buckets(chunks)), key=lambda b: -min(position[p] for p in b.params)
     )
@@ -117,11 +120,16 @@ def describe(chunks: Sequence[Any]) -> StageShards:
         for param, flat in sorted(bucket.param_to_index.items(), key=lambda item: item[1]):
             dim, stride = _split(names[param], param, config)
             rows, columns = param.size(0), param.numel() // param.size(0)
-            summed = _lanes_are_summed(names[param], param, config)
-            for name, grid in _holders(names[param], config, seats):
-                lanes, is_expert = grid.lanes, bool(_EXPERT.fullmatch(name))
-                shape = rows * (lanes if dim == 0 else 1), columns * (lanes if dim == 1 else 1)
+            summed = _is_summed_over_tp(names[param], param, config)
+            for name, grid in _holders(names[param], config, group_size):
+                tp_ranks, is_expert = grid.tp_ranks, bool(_EXPERT.fullmatch(name))
+                shape = (
+                    rows * (tp_ranks if dim == 0 else 1),
+                    columns * (tp_ranks if dim == 1 else 1),
+                )
                 params.append(
                     ParamInfo(name, shape, dim, stride, summed, index, flat, grid, is_expert)
                 )
-    return StageShards(seats, [bucket.grad_data.numel() for bucket in in_backward_order], params)
+    return StageShards(
+        group_size, [bucket.grad_data.numel() for bucket in in_backward_order], params
+    )

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import psutil
 
-from megatron_ntp.analysis.hardware import GIB
 from megatron_ntp.errors import UserError
+from megatron_ntp.units import GIB
 
 
 def _cgroup_limit() -> float:
@@ -24,9 +24,9 @@ def _cgroup_limit() -> float:
     return min(limits)
 
 
-def peak_bytes(snapshot: int, hosts: int, ranks: int, copies: int) -> int:
+def peak_bytes(snapshot: int, healthy: int, ranks: int, copies: int) -> int:
     """Two generations for each of a machine's ranks, once one team of hosts has become a guest."""
-    return int(snapshot * hosts / max(hosts - 1, 1)) * 2 * ranks * copies
+    return int(snapshot * healthy / max(healthy - 1, 1)) * 2 * ranks * copies
 
 
 def require(needed: int, allowed_gib: float | None) -> None:

@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
-from megatron_ntp.control.ledger import Mirror
-from megatron_ntp.plan.shards import StageShards
-from megatron_ntp.recovery import snapshot
-from megatron_ntp.recovery.snapshot import BLOCK_BYTES, CHECKSUM_BYTES, PREFIX
-from megatron_ntp.recovery.state import TENSORS_PER_PARAMETER, TrainingState
-from megatron_ntp.recovery.store import Key, MirrorClient, MirrorError
-from megatron_ntp.sync.shards import view_of
+from megatron_ntp.coordinator.commits import Mirror
+from megatron_ntp.layout.shards import StageShards
+from megatron_ntp.reshard.shards import view_of
+from megatron_ntp.snapshots import snapshot
+from megatron_ntp.snapshots.snapshot import BLOCK_BYTES, CHECKSUM_BYTES, PREFIX
+from megatron_ntp.snapshots.state import TENSORS_PER_PARAMETER, TrainingState
+from megatron_ntp.snapshots.store import Key, MirrorClient, MirrorError
 
 _FLOAT_BYTES = 4
 
@@ -59,9 +59,9 @@ class _Copy:
         return data.view(torch.float32).split(length)
 
 
-def _places(shards: StageShards, seat: int) -> dict[str, dict[str, Any]]:
+def _places(shards: StageShards, group_rank: int) -> dict[str, dict[str, Any]]:
     position, places = 0, {}
-    for param, (start, stop) in shards.owned_by(seat):
+    for param, (start, stop) in shards.owned_by(group_rank):
         places[param.name] = {"position": position, "length": stop - start}
         position += stop - start
     return places
@@ -83,22 +83,22 @@ class SnapshotReader:
         self._copies: dict[tuple[int, int], _Copy] = {}
         self.bytes_read = 0
 
-    def _read[T](self, seat: int, read: Callable[[_Copy], T]) -> T:
-        rank, mirror = self._writers[seat], self._mirror
+    def _read[T](self, group_rank: int, read: Callable[[_Copy], T]) -> T:
+        rank, mirror = self._writers[group_rank], self._mirror
         problems = []
         for node in mirror.holders(self._node_of(rank)):
             try:
                 if (node, rank) not in self._copies:
-                    key = Key(mirror.epoch, rank, mirror.slot)
+                    key = Key(mirror.generation, rank, mirror.slot)
                     self._copies[node, rank] = _Copy(self._connect(node), key, mirror.iteration)
                 return read(self._copies[node, rank])
             except MirrorError as error:
                 problems.append(f"on node {node}, {error}")
         raise MirrorError(f"no copy of rank {rank}'s snapshot is sound: {'; '.join(problems)}")
 
-    def restore(self, state: TrainingState, shards: StageShards, seat: int) -> dict[str, Any]:
+    def restore(self, state: TrainingState, shards: StageShards, group_rank: int) -> dict[str, Any]:
         """Returns the snapshot's numbers, having loaded those that belong to the optimizer."""
-        nearest = seat % len(self._writers)
+        nearest = group_rank % len(self._writers)
         old, numbers = self._read(nearest, lambda copy: (copy.shards(), copy.numbers))
         if state.buffers:
             saved = self._read(nearest, _Copy.buffers).split([len(b) for b in state.buffers])
@@ -108,12 +108,14 @@ class SnapshotReader:
             held, before, me = (
                 state.held[param.name],
                 old_params[param.name],
-                param.grid.owner_at(seat),
+                param.grid.owner_at(group_rank),
             )
             assert me
-            mine = shards.holding(param, me.lane, held.window)
-            for owner, boxes in old.overlaps(before, mine, old.parameter_lanes(before, me.lane)):
-                writer = before.grid.seat(owner)
+            mine = shards.holding(param, me.tp_rank, held.window)
+            for owner, boxes in old.overlaps(
+                before, mine, old.parameter_tp_ranks(before, me.tp_rank)
+            ):
+                writer = before.grid.group_rank(owner)
                 tensors = self._read(writer, partial(_Copy.tensors, **places(writer)[param.name]))
                 for source, target in zip(tensors, held.tensors, strict=True):
                     self.bytes_read += source.nbytes

@@ -14,7 +14,7 @@ from megatron.core.fp8_utils import get_fp8_recipe
 from megatron.core.utils import unwrap_model
 
 from megatron_ntp import device
-from megatron_ntp.plan.shards import StageShards
+from megatron_ntp.layout.shards import StageShards
 
 # What TE quantizes for each matrix product: input, weight and output; then their two gradients.
 _TENSORS = {"scaling_fwd": 3, "scaling_bwd": 2}

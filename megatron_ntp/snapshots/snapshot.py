@@ -17,9 +17,9 @@ from typing import Any, NamedTuple
 import torch
 
 from megatron_ntp import device
-from megatron_ntp.plan.shards import StageShards
-from megatron_ntp.recovery.state import TrainingState
-from megatron_ntp.recovery.store import Key, MirrorClient
+from megatron_ntp.layout.shards import StageShards
+from megatron_ntp.snapshots.state import TrainingState
+from megatron_ntp.snapshots.store import Key, MirrorClient
 
 PREFIX = struct.Struct("<II")
 HEADER_BYTES = 4096
@@ -44,9 +44,11 @@ def _blocks(nbytes: int) -> int:
     return -(-nbytes // BLOCK_BYTES)
 
 
-def _owned_tensors(state: TrainingState, shards: StageShards, seat: int) -> list[torch.Tensor]:
+def _owned_tensors(
+    state: TrainingState, shards: StageShards, group_rank: int
+) -> list[torch.Tensor]:
     tensors = []
-    for param, (start, stop) in shards.owned_by(seat):
+    for param, (start, stop) in shards.owned_by(group_rank):
         held = state.held[param.name]
         assert not state.is_sharded or held.window == (start, stop), param.name
         tensors += [t[start - held.window[0] : stop - held.window[0]] for t in held.tensors]
@@ -74,12 +76,12 @@ class Snapshots:
         self,
         state: TrainingState,
         shards: StageShards,
-        seat: int,
+        group_rank: int,
         key: Key,
         stores: Sequence[MirrorClient],
     ) -> None:
         """`stores` are this node's store, then the buddy's if there is one."""
-        owned = _owned_tensors(state, shards, seat)
+        owned = _owned_tensors(state, shards, group_rank)
         self._sources = state.buffers + owned
         self._layout = json.dumps(shards.to_json()).encode()
         owned_bytes, all_bytes = (sum(t.nbytes for t in part) for part in (owned, self._sources))

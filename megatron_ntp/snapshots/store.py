@@ -14,11 +14,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from megatron_ntp.control import wire
+from megatron_ntp.protocol import wire
 
 
 class Key(NamedTuple):
-    epoch: int
+    generation: int
     rank: int
     slot: int
 
@@ -37,7 +37,7 @@ def _receive(connection: socket.socket) -> dict[str, Any]:
     return json.loads(wire.receive_exactly(connection, size))
 
 
-class _File:
+class _MemoryFile:
     def __init__(self, size: int) -> None:
         descriptor = os.memfd_create("megatron-ntp-mirror")
         self._file = open(descriptor, "r+b", buffering=0)  # noqa: SIM115 - closed with the object
@@ -51,17 +51,19 @@ class _File:
 class MirrorStore:
     def __init__(self, listener: socket.socket, token: str) -> None:
         self._listener, self._token = listener, token
-        self._files: dict[Key, _File] = {}
-        self._epoch = 0
+        self._files: dict[Key, _MemoryFile] = {}
+        self._generation = 0
         self._lock = threading.Lock()
         self.port = listener.getsockname()[1]
         threading.Thread(target=self._accept, daemon=True).start()
 
-    def keep_only(self, epoch: int, also: Callable[[Key], bool]) -> None:
+    def keep_only(self, generation: int, also: Callable[[Key], bool]) -> None:
         """Free what is older than `epoch`, and refuse writes from ranks that still live in it."""
         with self._lock:
-            self._epoch = epoch
-            self._files = {k: f for k, f in self._files.items() if k.epoch >= epoch or also(k)}
+            self._generation = generation
+            self._files = {
+                k: f for k, f in self._files.items() if k.generation >= generation or also(k)
+            }
 
     def _accept(self) -> None:
         while True:
@@ -74,12 +76,12 @@ class MirrorStore:
             while True:
                 self._answer(connection, _receive(connection))
 
-    def _file(self, key: Key, create_size: int | None) -> _File:
+    def _file(self, key: Key, create_size: int | None) -> _MemoryFile:
         with self._lock:
-            if create_size is not None and key.epoch < self._epoch:
-                raise MirrorError(f"epoch {key.epoch} has ended")
+            if create_size is not None and key.generation < self._generation:
+                raise MirrorError(f"epoch {key.generation} has ended")
             if create_size is not None and key not in self._files:
-                self._files[key] = _File(create_size)
+                self._files[key] = _MemoryFile(create_size)
             if key not in self._files:
                 raise MirrorError(f"no snapshot of rank {key.rank} is here")
             return self._files[key]

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from megatron_ntp.analysis.page import COLOURS, Axis, Chart, legend, paragraph
-from megatron_ntp.analysis.run_log import RunLog
-from megatron_ntp.analysis.tables import time_unit
+from megatron_ntp.events.run_log import RunLog
+from megatron_ntp.views.page import COLOURS, Axis, Chart, legend, paragraph
+from megatron_ntp.views.tables import time_unit
 
 _POINTS = 800
 _LABELLED_ROWS = 32

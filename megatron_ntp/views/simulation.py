@@ -3,13 +3,13 @@
 from pathlib import Path
 from typing import Any
 
-from megatron_ntp.analysis import page
-from megatron_ntp.analysis.damage import History
-from megatron_ntp.analysis.page import COLOURS, Axis, Chart
-from megatron_ntp.analysis.run_charts import envelope
-from megatron_ntp.analysis.settings import DAY
-from megatron_ntp.analysis.strategies import STRATEGIES
-from megatron_ntp.analysis.tables import Table, duration, render, time_unit
+from megatron_ntp.estimate.failures.damage import History
+from megatron_ntp.estimate.failures.strategies import STRATEGIES
+from megatron_ntp.units import DAY
+from megatron_ntp.views import page
+from megatron_ntp.views.page import COLOURS, Axis, Chart
+from megatron_ntp.views.run_charts import envelope
+from megatron_ntp.views.tables import Table, duration, render, time_unit
 
 type Result = dict[str, Any]
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from megatron_ntp.analysis.settings import DAY, HOUR
+from megatron_ntp.units import DAY, HOUR
 
 type Table = Sequence[Sequence[object]]
 """A row of headings, then the rows."""

@@ -3,12 +3,13 @@ import json
 
 import pytest
 
-from megatron_ntp.analysis.cost import CostModel, estimate_loss
-from megatron_ntp.analysis.hardware import GIB, load_hardware
-from megatron_ntp.analysis.job import Job
-from megatron_ntp.analysis.job_config import load_config
-from megatron_ntp.analysis.memory import activation_bytes
 from megatron_ntp.errors import UserError
+from megatron_ntp.estimate.config.hardware import load_hardware
+from megatron_ntp.estimate.config.job import Job
+from megatron_ntp.estimate.config.job_config import load_config
+from megatron_ntp.estimate.cost.estimates import CostModel, estimate_loss
+from megatron_ntp.estimate.cost.memory import activation_bytes
+from megatron_ntp.units import GIB
 from scripts import validate_cost_model as published
 
 
@@ -85,7 +86,7 @@ def test_a_huge_job_is_dealt_as_a_smaller_one_of_its_proportions(llama):
         job = Job.from_flags(llama | {"global_batch_size": 16 * dp}, 32 * dp)
         cost = CostModel(job, load_hardware("h100"))
         return (
-            cost.step(((job.whole, dp * 3 // 4), (job.guest_at(7), dp // 8))).seconds
+            cost.step(((job.whole, dp * 3 // 4), (job.degraded_at(7), dp // 8))).seconds
             / cost.step_seconds
         )
 

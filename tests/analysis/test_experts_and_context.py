@@ -4,16 +4,17 @@ from dataclasses import replace
 
 import pytest
 
-from megatron_ntp.analysis import memory, strategies
-from megatron_ntp.analysis.cost import CostModel, estimate_loss, layout_after
-from megatron_ntp.analysis.damage import follow, placed
-from megatron_ntp.analysis.hardware import load_hardware
-from megatron_ntp.analysis.job import Job, Team
-from megatron_ntp.analysis.job_config import load_config
-from megatron_ntp.analysis.model import Model
-from megatron_ntp.analysis.outages import Outage
-from megatron_ntp.analysis.scenario import Scenario
-from megatron_ntp.analysis.settings import Recovery
+from megatron_ntp.estimate.config.hardware import load_hardware
+from megatron_ntp.estimate.config.job import Job, TeamShape
+from megatron_ntp.estimate.config.job_config import load_config
+from megatron_ntp.estimate.config.model import Model
+from megatron_ntp.estimate.config.settings import Recovery
+from megatron_ntp.estimate.cost import memory
+from megatron_ntp.estimate.cost.estimates import CostModel, estimate_loss, layout_after
+from megatron_ntp.estimate.failures import strategies
+from megatron_ntp.estimate.failures.damage import follow, placed
+from megatron_ntp.estimate.failures.outages import Outage
+from megatron_ntp.estimate.failures.scenario import Scenario
 from scripts import validate_cost_model as published
 
 H100 = load_hardware("h100")
@@ -63,8 +64,8 @@ def test_the_tp_groups_of_a_team(mixtral, changes, groups):
 
 def test_ep8_becomes_ep7_with_two_experts_on_its_busiest_rank(mixtral):
     job = Job.from_flags(mixtral, 512)
-    (whole, hosts), (guest, guests) = after_losing(job, 5)
-    assert (whole, hosts, guest, guests) == (job.whole, 15, Team(True, 7, 1, 7), 1)
+    (whole, healthy), (guest, degraded) = after_losing(job, 5)
+    assert (whole, healthy, guest, degraded) == (job.whole, 15, TeamShape(True, 7, 1, 7), 1)
     assert job.expert_share(whole) == (8, 1, 1, 14336, 8 * 4096 * 2 / 8)
     assert job.expert_share(guest) == (7, 1, 2, 14336, 7 * 4096 * 2 / 8)
     assert job.parameters(guest, 1).experts == 8 * 2 * EXPERT
@@ -76,13 +77,13 @@ def test_a_guest_holds_whole_experts_and_waits_for_its_narrowest_replica(mixtral
     job = Job.from_flags(mixtral | TP2, 512)
     assert job.expert_share(job.whole)[:4] == (8, 2, 1, 7168)
     guest = after_losing(job, 0)[1][0]
-    assert (guest, job.expert_share(guest)[:4]) == (Team(True, 15, 1, 8), (15, 1, 1, 14336))
-    assert after_losing(replace(job, min_tp=2), 0)[1][0] == Team(True, 14, 2, 7)
+    assert (guest, job.expert_share(guest)[:4]) == (TeamShape(True, 15, 1, 8), (15, 1, 1, 14336))
+    assert after_losing(replace(job, min_tp=2), 0)[1][0] == TeamShape(True, 14, 2, 7)
 
 
 def test_a_lone_team_splits_into_hosts_and_a_guest(mixtral):
     job = Job.from_flags(mixtral, 32)
-    assert after_losing(job, 9) == ((Team(False, 4, 1, 4), 1), (Team(True, 3, 1, 3), 1))
+    assert after_losing(job, 9) == ((TeamShape(False, 4, 1, 4), 1), (TeamShape(True, 3, 1, 3), 1))
     stock = estimate_loss(mixtral | {"expert_model_parallel_size": 4}, 16, "h100")
     assert estimate_loss(mixtral, 32, "h100").host_gpu_memory_bytes == stock.gpu_memory_bytes
 
@@ -118,7 +119,7 @@ def test_layers_with_and_without_experts_land_on_their_stages(deepseek, mixtral)
 def test_context_peers_share_one_degree_and_divide_the_activations(configs):
     llama = load_config(configs / "llama3-70b.yaml").arguments
     split = llama | {"context_parallel_size": 2}
-    assert after_losing(Job.from_flags(split, 1024), 8)[1] == (Team(True, 14, 7, 1), 1)
+    assert after_losing(Job.from_flags(split, 1024), 8)[1] == (TeamShape(True, 14, 7, 1), 1)
     one, two = (estimate_loss(flags, 1024, "h100") for flags in (llama, split))
     assert (two.activation_bytes, two.team_gpus) == (one.activation_bytes / 2, 2 * one.team_gpus)
 
@@ -141,7 +142,7 @@ def test_one_fault_drops_a_whole_team_unless_it_may_shrink(mixtral):
     drop, ntp = (strategies.shrink_in_place(scenario, history, s) for s in ("drop-replicas", "ntp"))
     assert drop.throughput_lost == pytest.approx(0.5, abs=0.01)
     assert ntp.throughput_lost == pytest.approx(
-        1 - (8 + 7 * scenario.cost.speed(job.guest_at(0))) / 16, abs=0.01
+        1 - (8 + 7 * scenario.cost.speed(job.degraded_at(0))) / 16, abs=0.01
     )
 
 

@@ -3,10 +3,10 @@ import json
 import numpy as np
 import pytest
 
-from megatron_ntp.analysis.outages import Blocks, replay
-from megatron_ntp.analysis.settings import DAY
-from megatron_ntp.analysis.trace import ServerFault, read_trace
 from megatron_ntp.errors import UserError
+from megatron_ntp.estimate.failures.outages import Blocks, replay
+from megatron_ntp.estimate.failures.trace import ServerFault, read_trace
+from megatron_ntp.units import DAY
 
 ROWS = [
     ("a", 1.5, "fault_start", "GPU"),

@@ -10,9 +10,9 @@ from event_samples import EVENTFUL_SECONDS, event, eventful_run, launch, reconfi
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from megatron_ntp.analysis.ledger import Ledger
-from megatron_ntp.analysis.live import LiveGoodput
-from megatron_ntp.analysis.run_log import RunLog
+from megatron_ntp.events.goodput import TimeLedger
+from megatron_ntp.events.metrics import LiveGoodput
+from megatron_ntp.events.run_log import RunLog
 
 
 def test_each_second_goes_to_its_cause(cli, write_log):
@@ -68,7 +68,7 @@ _events = st.one_of(
 @settings(derandomize=True, max_examples=200, deadline=None)
 @given(st.lists(_events, min_size=1, max_size=20))
 def test_causes_add_up_to_the_wall_time_whatever_overlaps(events):
-    ledger = Ledger()
+    ledger = TimeLedger()
     for record in events:
         ledger.observe(record)
         seconds = ledger.seconds()

@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from megatron_ntp.analysis.flag_kinds import known_flags
-from megatron_ntp.analysis.job_config import load_config, megatron_flags
 from megatron_ntp.errors import UserError
+from megatron_ntp.estimate.config.flag_kinds import known_flags
+from megatron_ntp.estimate.config.job_config import load_config, megatron_flags
 
 CLEAN = "num-layers: 2\nlr: 1e-4\nswiglu: true\nfailures:\n  blast-radius: 2\n"
 LLAMA_3_8B = {

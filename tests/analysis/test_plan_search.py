@@ -3,9 +3,9 @@ import sys
 
 import pytest
 
-from megatron_ntp.analysis.hardware import load_hardware
-from megatron_ntp.analysis.job_config import load_config
-from megatron_ntp.analysis.search import Ranking, Space
+from megatron_ntp.estimate.config.hardware import load_hardware
+from megatron_ntp.estimate.config.job_config import load_config
+from megatron_ntp.estimate.search.ranking import Ranking, Space
 
 # Stands in for a job. Its steps take longer the larger its microbatch, and it fails at 4.
 FAKE_JOB = """
@@ -68,7 +68,7 @@ def test_a_plan_leaves_room_for_a_guest(configs):
         for plan in Space(config, ["interleaving", "recompute"]).candidates(1024)
         if plan.job.tp > 1
         and plan.cost.fits(plan.job.whole, plan.job.teams)
-        and not plan.cost.fits(plan.job.guest_at(plan.job.tp - 1))
+        and not plan.cost.fits(plan.job.degraded_at(plan.job.tp - 1))
     ]
     assert too_wide
     assert not any(plan.fits for plan in too_wide)

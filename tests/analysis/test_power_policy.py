@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from megatron_ntp.plan.power import PowerRange, boost, speed_at
+from megatron_ntp.power.planner import PowerRange, boost, speed_at
 
 
 def test_tp8_to_tp7_needs_about_what_the_paper_says():

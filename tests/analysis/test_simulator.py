@@ -6,14 +6,14 @@ from event_samples import eventful_run, launch, step
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from megatron_ntp.analysis import simulator, strategies
-from megatron_ntp.analysis.cost import CostModel
-from megatron_ntp.analysis.damage import Cluster, follow, placed
-from megatron_ntp.analysis.job_config import load_config
-from megatron_ntp.analysis.outages import Blocks, Outage
-from megatron_ntp.analysis.scenario import Scenario
-from megatron_ntp.analysis.settings import Recovery
-from megatron_ntp.plan.placement import Topology
+from megatron_ntp.estimate.config.job_config import load_config
+from megatron_ntp.estimate.config.settings import Recovery
+from megatron_ntp.estimate.cost.estimates import CostModel
+from megatron_ntp.estimate.failures import simulator, strategies
+from megatron_ntp.estimate.failures.damage import Cluster, follow, placed
+from megatron_ntp.estimate.failures.outages import Blocks, Outage
+from megatron_ntp.estimate.failures.scenario import Scenario
+from megatron_ntp.layout.placement import Topology
 
 RECOVERY = Recovery(
     detection_seconds=4, reconfigure_seconds=10, restart_seconds=100, checkpoint_seconds=5
@@ -25,7 +25,7 @@ def scenario(configs):
     """TP2 x DP2 with 2 s steps, at 80% when one GPU is down and 50% without its replica."""
     config = load_config(configs / "tiny.yaml")
     job = config.job()
-    measured = {((job.whole, 1), (job.guest_at(1), 1)): 0.8, ((job.whole, 1),): 0.5}
+    measured = {((job.whole, 1), (job.degraded_at(1), 1)): 0.8, ((job.whole, 1),): 0.5}
     return Scenario(CostModel(job, config.hardware), RECOVERY, None, 2.0, measured)
 
 
@@ -81,7 +81,7 @@ def test_the_quick_path_agrees_with_placement_after_each_change(shape, spares, d
         cp=cp,
         team=team,
         spares=spares,
-        host_teams=[size for size in (1, 2, 4) if cp <= size < team],
+        fallback_teams=[size for size in (1, 2, 4) if cp <= size < team],
         domains=[rank // domain for rank in range(32 + spares)],
     )
     cluster = Cluster(topology, repack=False)

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from harness import other_release
-from megatron_ntp.launch import environment
+from megatron_ntp.agent import environment
 
 SOURCES = Path(__file__).with_name("libnccl")
 PACKAGES = Path(sysconfig.get_path("purelib"))

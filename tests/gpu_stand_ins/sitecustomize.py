@@ -22,6 +22,6 @@ def _probe_lightly(health):
 
 hooks.after_import("torch", lambda torch: (_under("cuda").install(), _under("nccl").install()))
 hooks.after_import("pynvml", lambda pynvml: _under("nvml").install(pynvml))
-hooks.after_import("megatron_ntp.launch.zygote", _import_once)
+hooks.after_import("megatron_ntp.agent.zygote", _import_once)
 hooks.after_import("megatron_ntp.device.health", _probe_lightly)
 te.install()

@@ -39,15 +39,15 @@ def main():
     import torch.distributed as dist
     from megatron.training import async_utils, checkpointing
 
-    from megatron_ntp.integration import async_saves, seams
-    from megatron_ntp.integration.host import Host
+    from megatron_ntp.compat import async_saves, patches
+    from megatron_ntp.rank.healthy import HealthyRole
 
-    seams.install()
+    patches.install()
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     for name in ("plain", "caching"):
         async_utils._async_calls_queue = core.AsyncCallsQueue(persistent=True, cpu_shm_mode=True)
         preload = partial(copy_to_host, Handle(name))
-        with seams.handled_by(object.__new__(Host)):
+        with patches.handled_by(object.__new__(HealthyRole)):
             request = core.AsyncRequest(write_forever, (0, None, None), [], preload_fn=preload)
             checkpointing.schedule_async_save(request)
         if name == "caching":  # as NVRx's writer notes it

@@ -8,7 +8,7 @@ import json
 import os
 from pathlib import Path
 
-from megatron_ntp.control.power.nvml import NvmlPower, pynvml
+from megatron_ntp.power.nvml import NvmlPower, pynvml
 
 HOOK = "nvml_stand_in:service"
 

@@ -20,8 +20,8 @@ from megatron.core.utils import unwrap_model
 from megatron.training import get_args
 from megatron.training.global_vars import get_run_config, get_train_state
 
-from megatron_ntp.integration import pretrain_gpt
-from megatron_ntp.plan.shards import StageShards
+from megatron_ntp.layout.shards import StageShards
+from megatron_ntp.rank import pretrain_gpt
 
 PROBE = json.loads(os.environ["PROBE"])
 DIRECTORY = Path(PROBE["directory"])
@@ -34,7 +34,7 @@ def record(kind, **fields):
         print(json.dumps({"kind": kind, "rank": RANK, "time": time.time(), **fields}), file=file)
 
 
-def is_guest():
+def is_degraded():
     return parallel_state.get_tensor_model_parallel_world_size() < (
         get_args().tensor_model_parallel_size
     )
@@ -43,7 +43,7 @@ def is_guest():
 def misbehave(step):
     """`{"do": ..., "ranks": [...] or "guests", "step": ..., "once": bool}`, in order."""
     for number, fault in enumerate(PROBE.get("faults", [])):
-        is_victim = is_guest() if fault["ranks"] == "guests" else RANK in fault["ranks"]
+        is_victim = is_degraded() if fault["ranks"] == "guests" else RANK in fault["ranks"]
         done = DIRECTORY / f"fault{number}-{RANK}"
         if is_victim and step == fault["step"] and not (fault.get("once") and done.exists()):
             done.touch()
@@ -81,7 +81,7 @@ def record_dropout(model):
             mask = zlib.crc32(dropped.flatten()[:2048].numpy(force=True).tobytes())
             rate = float(dropped.sum() / (inputs[0] != 0).sum())
             step = get_train_state().iteration + 1
-            record("dropout", site=name, mask=mask, rate=rate, step=step, guest=is_guest())
+            record("dropout", site=name, mask=mask, rate=rate, step=step, guest=is_degraded())
 
         return record_mask
 
@@ -103,7 +103,7 @@ def measured_forward(data_iterator, model):
 
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
         result = pretrain_gpt.forward_step(data_iterator, model)
-    record("activations", bytes=sum(kept.values()), guest=is_guest())
+    record("activations", bytes=sum(kept.values()), guest=is_degraded())
     return result
 
 
@@ -136,7 +136,7 @@ def forward_step(data_iterator, model):
             lambda _, inputs: record(
                 "samples",
                 step=step,
-                lane=parallel_state.get_tensor_model_parallel_rank(),
+                tp_rank=parallel_state.get_tensor_model_parallel_rank(),
                 tokens=[zlib.crc32(row.numpy(force=True).tobytes()) for row in inputs[0]],
             )
         )
@@ -158,18 +158,18 @@ def forward_step(data_iterator, model):
 
 def sabotage_gradient(name, times):
     """Make the bridge carry one gradient `times` times instead of once."""
-    lanes = StageShards.gradient_lanes
+    tp_ranks = StageShards.gradient_tp_ranks
 
-    def wrong_lanes(self, param, rank, degree):
-        right = list(lanes(self, param, rank, degree))
+    def wrong_tp_ranks(self, param, rank, degree):
+        right = list(tp_ranks(self, param, rank, degree))
         return right * times if param.name.endswith(name) else right
 
-    def wrong_routes(self, param, spans, lanes, only=None):
-        for lane in lanes:
-            yield from routes(self, param, spans, [lane], only)
+    def wrong_routes(self, param, spans, tp_ranks, only=None):
+        for tp_rank in tp_ranks:
+            yield from routes(self, param, spans, [tp_rank], only)
 
     routes = StageShards.routes
-    StageShards.gradient_lanes, StageShards.routes = wrong_lanes, wrong_routes
+    StageShards.gradient_tp_ranks, StageShards.routes = wrong_tp_ranks, wrong_routes
 
 
 def slow_down_datasets(seconds):
@@ -274,7 +274,7 @@ if PROBE.get("skip") == "gather":
 
     DistributedDataParallel.start_param_sync = lambda *args, **kwargs: None
 if PROBE.get("skip") == "pull":
-    from megatron_ntp.sync.exchange import Exchange
+    from megatron_ntp.reshard.exchange import Exchange
 
     unpack = Exchange.unpack
 
@@ -285,9 +285,9 @@ if PROBE.get("skip") == "pull":
 
     Exchange.unpack = unpack_all_but_one
 if "round_elements" in PROBE:
-    from megatron_ntp.sync import bridge
+    from megatron_ntp.reshard import group as reshard
 
-    bridge.ROUND_ELEMENTS = PROBE["round_elements"]
+    reshard.ROUND_ELEMENTS = PROBE["round_elements"]
 if PROBE.get("fails_to_connect") == RANK and (DIRECTORY / "no-communicators").exists():
 
     def refuse(*args, **kwargs):

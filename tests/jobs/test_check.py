@@ -14,7 +14,7 @@ import pytest
 import warm
 from harness import other_release
 from jobs import MOCK_DATA, TINY_GPT
-from megatron_ntp.analysis.job_config import megatron_flags
+from megatron_ntp.estimate.config.job_config import megatron_flags
 
 ROOT = Path(__file__).parents[2]
 TINY = f"{TINY_GPT} {MOCK_DATA} --train-iters 9 --tensor-model-parallel-size 4".split()

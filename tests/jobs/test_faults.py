@@ -39,11 +39,11 @@ def most_repeats(job):
 def test_every_phase_on_a_host_and_on_a_guest(jobs, kind):
     """Each victim returns at once. A drill hits a guest if its group has already lost a rank."""
     spec = Spec(4, 2, 32, f"{OVERLAPPED} --save-interval 4", saves=True)
-    on_hosts = [(4 + i % 4, 4 * i + 2, phase) for i, phase in enumerate(PHASES[:-1])]
-    on_guest = [(1 + i % 3, 4 * i + 4, phase) for i, phase in enumerate(PHASES[:-1])]
-    on_hosts[-1], on_guest[-1] = (5, 24, "checkpoint"), (3, 28, "checkpoint")
+    on_healthy = [(4 + i % 4, 4 * i + 2, phase) for i, phase in enumerate(PHASES[:-1])]
+    on_degraded = [(1 + i % 3, 4 * i + 4, phase) for i, phase in enumerate(PHASES[:-1])]
+    on_healthy[-1], on_degraded[-1] = (5, 24, "checkpoint"), (3, 28, "checkpoint")
     # After those ranks' other drills, which a rank would miss if it were out in their step.
-    drills = [*on_hosts, *on_guest, (6, 28, "recovery"), (2, 22, "recovery")]
+    drills = [*on_healthy, *on_degraded, (6, 28, "recovery"), (2, 22, "recovery")]
     flags = " ".join(f"--ntp-inject-fault {r}@{step}:{phase}:{kind}" for r, step, phase in drills)
     job = jobs.run(
         spec,

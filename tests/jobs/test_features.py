@@ -123,8 +123,8 @@ def test_dropout_matches_in_distribution(jobs, text, flag):
         expected = mask_pattern(stock, site, [0, 1, 2, 3], 5)
         assert mask_pattern(job, site, [0, 2, 3], 5) == expected
         assert mask_pattern(job, site, [4, 5, 6, 7], 5) == expected
-    on_guest = [record for record in probed(job, "dropout") if record["guest"]]
-    assert statistics.mean(record["rate"] for record in on_guest) == pytest.approx(0.2, abs=0.01)
+    on_degraded = [record for record in probed(job, "dropout") if record["guest"]]
+    assert statistics.mean(record["rate"] for record in on_degraded) == pytest.approx(0.2, abs=0.01)
     of_one_rank = [record["mask"] for record in probed(job, "dropout") if record["rank"] == 4]
     assert len(set(of_one_rank)) > 0.9 * len(of_one_rank), "masks repeat after the recovery"
     assert column(job, "loss")[:2] == column(stock, "loss")[:2]

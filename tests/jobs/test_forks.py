@@ -21,8 +21,8 @@ from harness import (
     other_release,
 )
 from jobs import MOCK_DATA, OVERLAPPED, TINY_GPT
+from megatron_ntp.compat import dataset_helpers, offers, patches
 from megatron_ntp.errors import UserError
-from megatron_ntp.integration import dataset_helpers, offers, seams
 from test_experts import DEEPSEEK, moe
 from test_features import survive
 
@@ -38,7 +38,7 @@ def fork(directory, additions):
         with open(directory / "megatron" / name, "a") as file:
             file.write(f"\n{lines}\n")
     script = directory / "train.py"
-    script.write_text("from megatron_ntp.integration.pretrain_gpt import main\nmain()\n")
+    script.write_text("from megatron_ntp.rank.pretrain_gpt import main\nmain()\n")
     return str(script)
 
 
@@ -109,8 +109,8 @@ def imported_from_megatron(path):
 
 
 def test_start_up_looks_for_every_name_that_the_package_takes_from_megatron():
-    checked = set(seams._seams_to_patch())
-    for table in (offers.NEEDED, seams._needed_to_start_again()):
+    checked = set(patches._places_to_patch())
+    for table in (offers.NEEDED, patches._needed_to_start_again()):
         checked |= {(path, name) for path, names in table.items() for name in names.split()}
     checked |= {tuple(path.split(":")) for path, _ in checked if ":" in path}
     # These two are for scripts, and the names below are used only where they have been found.

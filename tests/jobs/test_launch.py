@@ -157,7 +157,7 @@ def test_the_two_line_entry_under_torchrun(tmp_path):
     script = tmp_path / "train.py"
     script.write_text(
         "import megatron_ntp\nmegatron_ntp.enable()\n"
-        "from megatron_ntp.integration.pretrain_gpt import main\nmain()\n"
+        "from megatron_ntp.rank.pretrain_gpt import main\nmain()\n"
     )
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
     torchrun += ["--master-addr", "127.0.0.1", "--master-port", str(free_port())]

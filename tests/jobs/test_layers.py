@@ -143,7 +143,7 @@ def one_rank(rank, degree, implementation, rendezvous):
     import torch.distributed as dist
 
     from megatron_ntp import device
-    from megatron_ntp.integration.fallbacks import Fallbacks
+    from megatron_ntp.rank.fallbacks import Fallbacks
 
     device.select(rank)
     Fallbacks(announce=False)

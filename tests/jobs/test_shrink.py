@@ -94,7 +94,7 @@ def test_without_a_fault_every_number_is_stocks_to_the_bit(jobs):
 def samples_by_step(job):
     steps = {}
     for record in probed(job, "samples"):
-        if record["lane"] == 0:
+        if record["tp_rank"] == 0:
             steps.setdefault(record["step"], []).extend(record["tokens"])
     return {step: sorted(tokens) for step, tokens in steps.items()}
 

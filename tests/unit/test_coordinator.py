@@ -3,8 +3,8 @@
 import pytest
 
 from bench_control import SimulatedJob
-from megatron_ntp.control.ledger import choose_buddies
-from megatron_ntp.control.watchdog import RESPAWN_SECONDS
+from megatron_ntp.coordinator.commits import choose_buddies
+from megatron_ntp.coordinator.watchdog import RESPAWN_SECONDS
 
 
 @pytest.fixture
@@ -48,10 +48,12 @@ def test_errors_that_come_before_the_death_that_caused_them_blame_nobody_else(jo
 
 
 def test_a_step_that_ends_after_the_stop_may_hold_garbage_and_does_not_count(job):
-    epoch = job.coordinator.epoch
+    generation = job.coordinator.generation
     job.tell("step", fields={"iteration": 2})
     job.kill(11)
-    job.coordinator.handle({"type": "snapshot", "epoch": epoch, "iteration": 2, "count": 12})
+    job.coordinator.handle(
+        {"type": "snapshot", "generation": generation, "iteration": 2, "count": 12}
+    )
     job.gather()
     assert logged(job, "step", "iteration") == [1]
     assert job.sent[-1]["resume"]["iteration"] == 1

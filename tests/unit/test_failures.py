@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from megatron_ntp.integration.trouble import trouble_report
+from megatron_ntp.rank.trouble import trouble_report
 
 TE = "/TransformerEngine/transformer_engine/common/gemm/cublaslt_gemm.cu:42 in function gemm: "
 TORCH_HINT = "\nCompile with `TORCH_USE_CUDA_DSA` to enable device-side assertions.\n"

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from megatron_ntp.integration.arguments import (
+from megatron_ntp.rank.arguments import (
     megatron_parser,
     refused_combinations,
     refused_flags,

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 import pynvml
 import pytest
 
-from megatron_ntp.launch import power
+from megatron_ntp.agent import power
 from nvml_stand_in import HOOK, Machine
 
 

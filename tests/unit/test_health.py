@@ -10,9 +10,9 @@ import pynvml
 import pytest
 
 from harness import other_release
-from megatron_ntp.control.power.nvml import NvmlPower
 from megatron_ntp.device import DeviceError
 from megatron_ntp.device.health import GpuHealth, Straggling
+from megatron_ntp.power.nvml import NvmlPower
 from tests.gpu_stand_ins.stand_in import nvml
 
 MINE, OTHER = nvml.uuid_of(1), nvml.uuid_of(0)

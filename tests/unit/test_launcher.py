@@ -6,11 +6,11 @@ import json
 import pytest
 
 from megatron_ntp import cli
+from megatron_ntp.agent import environment, flags, slurm
+from megatron_ntp.agent.ranks import Ranks
 from megatron_ntp.config import Drill, NtpConfig
-from megatron_ntp.control.events import EventLog, read
 from megatron_ntp.errors import UserError
-from megatron_ntp.launch import environment, flags, slurm
-from megatron_ntp.launch.ranks import Ranks
+from megatron_ntp.events.log import EventLog, read
 
 SLURM = {
     "SLURM_PROCID": "11",

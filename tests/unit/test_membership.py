@@ -8,11 +8,12 @@ from contextlib import closing
 import pytest
 
 from megatron_ntp.config import NtpConfig
-from megatron_ntp.control import terms, wire
-from megatron_ntp.control.roster import Roster
-from megatron_ntp.control.server import CoordinatorServer
-from megatron_ntp.launch.journal import Journal
-from megatron_ntp.recovery.store import Key, MirrorClient, MirrorError, MirrorStore
+from megatron_ntp.coordinator import terms
+from megatron_ntp.coordinator.roster import Roster
+from megatron_ntp.coordinator.server import CoordinatorServer
+from megatron_ntp.events.journal import Journal
+from megatron_ntp.protocol import wire
+from megatron_ntp.snapshots.store import Key, MirrorClient, MirrorError, MirrorStore
 
 
 @pytest.fixture

@@ -8,11 +8,11 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from megatron_ntp.plan import batch, experts, split
-from megatron_ntp.plan.groups import RaggedRanks
-from megatron_ntp.plan.placement import Topology, place, world_of
-from megatron_ntp.plan.shards import Grid, Owner, ParamInfo, StageShards
-from megatron_ntp.plan.transfers import Holding, lane_spans, shared_boxes
+from megatron_ntp.layout import batch, experts, split
+from megatron_ntp.layout.groups import RaggedRanks
+from megatron_ntp.layout.placement import Topology, place, world_of
+from megatron_ntp.layout.shards import Grid, Owner, ParamInfo, StageShards
+from megatron_ntp.layout.transfers import Holding, shared_boxes, tp_rank_spans
 
 
 def elements(holding):
@@ -101,31 +101,31 @@ def stages(draw, tp, dim, units):
 
 
 @given(st.data(), st.integers(2, 8), st.sampled_from([None, 0, 1]), st.integers(1, 3))
-def test_bridge_routes_cover_each_element_as_often_as_they_must(data, tp, dim, per_lane):
-    shards = data.draw(stages(tp, dim, tp * per_lane))
-    param, degree, width = shards.params[0], data.draw(st.integers(1, tp - 1)), tp * per_lane
+def test_bridge_routes_cover_each_element_as_often_as_they_must(data, tp, dim, per_tp_rank):
+    shards = data.draw(stages(tp, dim, tp * per_tp_rank))
+    param, degree, width = shards.params[0], data.draw(st.integers(1, tp - 1)), tp * per_tp_rank
     received = Counter()
     for rank in range(degree):
         start, stop = split.even_span(width, degree, rank)
         spans = [(b * width + start, b * width + stop) for b in range(param.stride)]
         spans = None if dim is None else spans
         mine = elements(Holding(param.shape, dim or 0, spans or [(0, param.shape[0])]))
-        pulled = list(shards.routes(param, spans, shards.parameter_lanes(param, rank)))
+        pulled = list(shards.routes(param, spans, shards.parameter_tp_ranks(param, rank)))
         assert sorted(p for r in pulled for p in positions(r.guest)) == list(range(len(mine)))
-        lanes = shards.gradient_lanes(param, rank, degree)
-        pushed = list(shards.routes(param, spans, lanes))
+        tp_ranks = shards.gradient_tp_ranks(param, rank, degree)
+        pushed = list(shards.routes(param, spans, tp_ranks))
         for route in pulled + pushed:
-            lane = elements(shards.holding(param, route.owner.lane))
-            assert list(lane[positions(route.host)]) == list(mine[positions(route.guest)])
+            tp_rank = elements(shards.holding(param, route.owner.tp_rank))
+            assert list(tp_rank[positions(route.host)]) == list(mine[positions(route.guest)])
             assert set(positions(route.host)) <= set(range(*shards.window(param, route.owner[0])))
         for owner in map(Owner._make, product(range(param.grid.replicas), range(tp))):
-            seen_by_host = list(shards.routes(param, spans, lanes, only=owner))
-            assert seen_by_host == [route for route in pushed if route.owner == owner]
+            seen_by_healthy = list(shards.routes(param, spans, tp_ranks, only=owner))
+            assert seen_by_healthy == [route for route in pushed if route.owner == owner]
         for route in pushed:
-            is_partial = dim is None and param.lanes_are_summed
-            place_of = rank if is_partial else route.owner.lane
+            is_partial = dim is None and param.is_summed_over_tp
+            place_of = rank if is_partial else route.owner.tp_rank
             received.update((place_of, p) for p in positions(route.host))
-    places = degree if dim is None and param.lanes_are_summed else tp
+    places = degree if dim is None and param.is_summed_over_tp else tp
     assert received == Counter(product(range(places), range(param.flat[1] - param.flat[0])))
 
 
@@ -136,18 +136,18 @@ def test_a_new_layout_of_hosts_gets_each_element_once(data, old_tp, new_tp, new_
     numel = (before.flat[1] - before.flat[0]) * (old_tp if before.dim is not None else new_tp)
     after = before._replace(flat=(3, 3 + numel // new_tp), grid=Grid(new_tp, new_dp, new_tp))
     new = StageShards(new_tp * new_dp, [after.flat[1] + 2], [after])
-    for replica, lane in product(range(new_dp), range(new_tp)):
-        mine = new.holding(after, lane, new.window(after, replica))
+    for replica, tp_rank in product(range(new_dp), range(new_tp)):
+        mine = new.holding(after, tp_rank, new.window(after, replica))
         filled = []
-        for owner, boxes in old.overlaps(before, mine, old.parameter_lanes(before, lane)):
-            source = elements(old.holding(before, owner.lane, old.window(before, owner.replica)))
+        for owner, boxes in old.overlaps(before, mine, old.parameter_tp_ranks(before, tp_rank)):
+            source = elements(old.holding(before, owner.tp_rank, old.window(before, owner.replica)))
             for theirs, ours in boxes:
                 filled += zip(positions(ours), source[positions(theirs)], strict=True)
         assert sorted(filled) == list(enumerate(elements(mine)))
 
 
 def test_a_gated_matrix_is_two_ranges_in_each_lane():
-    assert lane_spans(16, 2, 4, 1) == [(2, 4), (10, 12)]
+    assert tp_rank_spans(16, 2, 4, 1) == [(2, 4), (10, 12)]
 
 
 @given(st.lists(st.integers(1, 8), min_size=1, max_size=4), st.integers(0, 8), st.integers(1, 3))
@@ -174,7 +174,7 @@ def test_placement_uses_live_ranks_once_and_keeps_groups_in_their_domains(data, 
         dp=dp,
         spares=spares,
         min_tp=data.draw(st.integers(1, tp)),
-        host_degrees=[d for d in range(1, tp) if tp % d == 0],
+        fallback_degrees=[d for d in range(1, tp) if tp % d == 0],
         domains=[rank // domain for rank in ranks],
     )
     missing = data.draw(st.sets(st.sampled_from(ranks), max_size=6))
@@ -184,9 +184,11 @@ def test_placement_uses_live_ranks_once_and_keeps_groups_in_their_domains(data, 
     active = layout.active_ranks
     assert len(active) == len(set(active)) == sum(layout.tp_sizes)
     assert not missing & set(active)
-    assert tp % layout.host_degree == 0
-    assert all(topology.min_tp <= len(guest[0]) < layout.host_degree for guest in layout.guests)
-    for replica in layout.hosts + layout.guests:
+    assert tp % layout.healthy_degree == 0
+    assert all(
+        topology.min_tp <= len(guest[0]) < layout.healthy_degree for guest in layout.degraded
+    )
+    for replica in layout.healthy + layout.degraded:
         assert len({len(group) for group in replica}) == 1
         assert all(len({rank // domain for rank in group}) == 1 for group in replica)
 
@@ -201,7 +203,11 @@ def test_placement_uses_live_ranks_once_and_keeps_groups_in_their_domains(data, 
         ({"spares": 1, "domains": [0] * 8 + [1] * 5}, [5], (4, 3, 4)),
         ({"spares": 4, "domains": [r // 4 for r in range(16)]}, [0, 4, 5], (3, 4, 4)),
         ({}, [0, 4, 8], (4, 3, 2)),
-        ({"domains": [r // 4 for r in range(12)], "host_degrees": [1, 2]}, [0, 4, 8], (2, 2, 2)),
+        (
+            {"domains": [r // 4 for r in range(12)], "fallback_degrees": [1, 2]},
+            [0, 4, 8],
+            (2, 2, 2),
+        ),
         # Damage in two stages of two replicas ends up in one.
         ({"pp": 2, "dp": 2}, [0, 12], (3, 4, 4, 3)),
     ],
@@ -212,28 +218,33 @@ def test_the_ladder(options, missing, tp_sizes):
 
 
 @pytest.mark.parametrize(
-    ("options", "missing", "hosts", "guests"),
+    ("options", "missing", "healthy", "degraded"),
     [
         ({"tp": 1, "dp": 8, "team": 4}, [1], [4, 5, 6, 7], [[0, 2, 3]]),
         ({"tp": 2, "dp": 4, "team": 2}, [1], [4, 5, 6, 7], [[2, 3, 0]]),
         # A loss in each team, and in the only team.
         ({"tp": 1, "dp": 8, "team": 4}, [1, 6], [0, 2, 3, 7], [[4, 5]]),
-        ({"tp": 1, "dp": 8, "team": 8, "host_teams": [1, 2, 4]}, [1], [0, 2, 3, 4], [[5, 6, 7]]),
+        (
+            {"tp": 1, "dp": 8, "team": 8, "fallback_teams": [1, 2, 4]},
+            [1],
+            [0, 2, 3, 4],
+            [[5, 6, 7]],
+        ),
         # Context peers shrink together.
         ({"tp": 2, "dp": 4, "team": 2, "cp": 2}, [3], [4, 5, 6, 7], [[0, 2]]),
         ({"tp": 1, "dp": 8, "team": 4, "cp": 2}, [1], [4, 5, 6, 7], [[2, 3]]),
     ],
 )
-def test_the_ladder_for_teams(options, missing, hosts, guests):
+def test_the_ladder_for_teams(options, missing, healthy, degraded):
     layout = place(Topology(pp=1, **options), missing)
-    assert (layout.host_ranks, list(map(world_of, layout.guest_teams))) == (hosts, guests)
+    assert (layout.healthy_ranks, list(map(world_of, layout.degraded_teams))) == (healthy, degraded)
 
 
 @given(st.data(), st.sampled_from([1, 2, 4]), st.integers(1, 2), st.integers(1, 2))
 def test_teams_use_live_ranks_once_and_hosts_are_regular(data, tp, pp, cp):
     team, teams = cp * data.draw(st.sampled_from([1, 2, 4])), data.draw(st.integers(1, 3))
     sizes = [size for size in range(cp, team, cp) if team % size == 0]
-    topology = Topology(tp=tp, pp=pp, dp=team * teams, cp=cp, team=team, host_teams=sizes)
+    topology = Topology(tp=tp, pp=pp, dp=team * teams, cp=cp, team=team, fallback_teams=sizes)
     missing = data.draw(st.sets(st.integers(0, topology.world_size - 1), max_size=4))
     if (layout := place(topology, missing)) is None:
         assert len(missing) >= teams
@@ -241,9 +252,9 @@ def test_teams_use_live_ranks_once_and_hosts_are_regular(data, tp, pp, cp):
     active = layout.active_ranks
     assert len(active) == len(set(active)) == sum(layout.tp_sizes)
     assert not missing & set(active)
-    assert set(layout.degrees[: len(layout.hosts)]) == {tp}
-    assert len(layout.hosts) % layout.team == 0
-    assert layout.has_nominal_hosts(topology) or len(missing) >= teams
+    assert set(layout.degrees[: len(layout.healthy)]) == {tp}
+    assert len(layout.healthy) % layout.team == 0
+    assert layout.has_nominal_shape(topology) or len(missing) >= teams
     for members in layout.teams:
         degrees = [len(replica[0]) for replica in members]
         assert degrees == [degree for degree in degrees[::cp] for _ in range(cp)]
@@ -269,9 +280,9 @@ def test_heavy_experts_are_kept_apart(loads, ranks, heaviest):
 
 
 @given(st.lists(st.integers(1, 40), min_size=1, max_size=3), st.integers(1, 5), st.integers(1, 3))
-def test_a_teams_ranks_run_equally_often_and_each_microbatch_once(counts, readers, quantum):
+def test_a_teams_ranks_run_equally_often_and_each_microbatch_once(counts, dp_size, quantum):
     for team, count in enumerate(counts):
-        shares = [batch.share_of(counts, team, readers, r, quantum) for r in range(readers)]
+        shares = [batch.share_of(counts, team, dp_size, r, quantum) for r in range(dp_size)]
         dealt = [share.first + n for share in shares for n in range(share.real)]
         assert dealt == list(range(sum(counts[:team]), sum(counts[:team]) + count))
         (rounds,) = {share.rounds for share in shares}

@@ -4,14 +4,14 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from megatron_ntp.control.power.desk import OUT_OF_BUDGET, OUT_OF_RANGE, PowerDesk
-from megatron_ntp.plan.placement import Topology, place
-from megatron_ntp.plan.power import PowerRange, boost_guests, speed_at
+from megatron_ntp.layout.placement import Topology, place
+from megatron_ntp.power.desk import OUT_OF_BUDGET, OUT_OF_RANGE, PowerDesk
+from megatron_ntp.power.planner import PowerRange, boost_degraded, speed_at
 
 
 def plan(topology, missing, budget=1.0, gpus=None):
     ranges = {r: PowerRange(500, 700) for r in range(topology.world_size) if r not in missing}
-    return boost_guests(topology, place(topology, missing), ranges | (gpus or {}), budget)
+    return boost_degraded(topology, place(topology, missing), ranges | (gpus or {}), budget)
 
 
 def by_eights(**shape):
@@ -47,14 +47,14 @@ def test_no_domain_exceeds_its_budget_and_no_guest_its_need(data, domain_size, b
     ranges = st.sampled_from([PowerRange(500, 700), PowerRange(400, 900), PowerRange(600, 640)])
     gpus = {rank: data.draw(ranges) for rank in range(48)}
     watts = {rank: gpus[rank].normal for rank in layout.active_ranks}
-    for boost in boost_guests(topology, layout, gpus, budget):
+    for boost in boost_degraded(topology, layout, gpus, budget):
         watts |= boost.limits
-    assert all(watts[rank] == gpus[rank].normal for rank in layout.host_ranks)
+    assert all(watts[rank] == gpus[rank].normal for rank in layout.healthy_ranks)
     assert all(gpus[r].normal <= w <= gpus[r].maximum + 1e-6 for r, w in watts.items())
-    for guest in layout.guests:
+    for guest in layout.degraded:
         speeds = [speed_at(watts[r] / gpus[r].normal) for group in guest for r in group]
         assert max(speeds) == pytest.approx(min(speeds))
-        assert max(speeds) <= layout.host_degree / len(guest[0]) + 1e-9
+        assert max(speeds) <= layout.healthy_degree / len(guest[0]) + 1e-9
     for first in range(0, 48, domain_size):
         ranks = range(first, first + domain_size)
         allowed = budget * sum(gpus[rank].normal for rank in ranks)

@@ -7,10 +7,10 @@ import pynvml
 import pytest
 
 from megatron_ntp import device
-from megatron_ntp.control.power import limit as limits
-from megatron_ntp.control.power.limit import Limit
-from megatron_ntp.control.power.nvml import NvmlPower
 from megatron_ntp.device.health import Straggling
+from megatron_ntp.power import limit as limits
+from megatron_ntp.power.limit import Limit
+from megatron_ntp.power.nvml import NvmlPower
 from nvml_stand_in import Library, Machine, OldLibrary, install
 
 HOT = pynvml.nvmlClocksEventReasonSwThermalSlowdown

@@ -7,8 +7,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from megatron_ntp.analysis.inputs import Entry, normal_key
 from megatron_ntp.config import NtpConfig, Parser, add_ntp_arguments
+from megatron_ntp.estimate.config.inputs import Entry, normal_key
 
 
 def _kind(action: argparse.Action) -> str:

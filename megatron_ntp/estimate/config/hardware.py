@@ -4,10 +4,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
-from megatron_ntp.analysis.inputs import Entry, read_settings, read_yaml, setting
 from megatron_ntp.errors import UserError
-
-GIB = 2**30
+from megatron_ntp.estimate.config.inputs import Entry, read_settings, read_yaml, setting
+from megatron_ntp.units import GIB
 
 
 def _efficiency(entry: Entry) -> float:

@@ -5,8 +5,8 @@ from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
-from megatron_ntp.analysis.inputs import Entry, read_text
 from megatron_ntp.errors import UserError
+from megatron_ntp.estimate.config.inputs import Entry, read_text
 
 _GPT2_SIZES = {
     "n_layer": "num-layers",

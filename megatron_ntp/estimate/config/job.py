@@ -6,15 +6,15 @@ from functools import cached_property
 from math import lcm
 from typing import Any, NamedTuple, Self
 
-from megatron_ntp.analysis.layers import Stage, pipeline_chunks, stages_of
-from megatron_ntp.analysis.model import Model, required
 from megatron_ntp.errors import UserError
-from megatron_ntp.plan import split
-from megatron_ntp.plan.experts import experts_on, stock_grid
-from megatron_ntp.plan.placement import Topology
+from megatron_ntp.estimate.config.layers import Stage, pipeline_chunks, stages_of
+from megatron_ntp.estimate.config.model import Model, required
+from megatron_ntp.layout import split
+from megatron_ntp.layout.experts import experts_on, stock_grid
+from megatron_ntp.layout.placement import Topology
 
 
-class Team(NamedTuple):
+class TeamShape(NamedTuple):
     """Data-parallel replicas that run in lockstep, because they share their experts."""
 
     guest: bool
@@ -36,7 +36,7 @@ class ExpertShare(NamedTuple):
     """The tokens of one microbatch that each expert gets, if routing is even."""
 
 
-class Held(NamedTuple):
+class HeldParameters(NamedTuple):
     """Parameters on the fullest rank of a stage."""
 
     dense: float
@@ -165,10 +165,10 @@ class Job:
         return self.tp * self.cp * self.pp * self.dp + self.spares
 
     @cached_property
-    def whole(self) -> Team:
+    def whole(self) -> TeamShape:
         """A team as launched. In a dense job it is one replica."""
         ranks = lcm(self.tp * self.cp, self.expert_tp * self.ep)
-        return Team(False, ranks, self.tp, ranks // (self.tp * self.cp))
+        return TeamShape(False, ranks, self.tp, ranks // (self.tp * self.cp))
 
     @property
     def teams(self) -> int:
@@ -183,12 +183,12 @@ class Job:
         """The TP groups of a team in each stage."""
         return self.whole.ranks // self.tp
 
-    def team_of(self, degrees: Sequence[int], guest: bool, min_tp: int = 1) -> Team:
+    def team_of(self, degrees: Sequence[int], guest: bool, min_tp: int = 1) -> TeamShape:
         """The team of replicas at these degrees. Those below `min_tp` drop out."""
         live = [degree for degree in degrees if degree >= min_tp]
-        return Team(guest, self.cp * sum(live), min(live, default=0), len(live))
+        return TeamShape(guest, self.cp * sum(live), min(live, default=0), len(live))
 
-    def guest_at(self, degree: int) -> Team:
+    def degraded_at(self, degree: int) -> TeamShape:
         """What a team becomes when one of its replicas falls to this degree."""
         return self.team_of([degree] + [self.tp] * (self.whole.replicas - 1), True, self.min_tp)
 
@@ -202,14 +202,16 @@ class Job:
             cp=self.cp,
             team=team,
             spares=self.spares,
-            host_degrees=tuple(
+            fallback_degrees=tuple(
                 degree
                 for degree in range(self.tp - 1, self.min_tp - 1, -1)
                 if self.tp % degree == 0
                 and self.model.divides_by(degree)
                 and not (self.sequence_parallel and length % degree)
             ),
-            host_teams=tuple(size for size in range(self.cp, team, self.cp) if team % size == 0),
+            fallback_teams=tuple(
+                size for size in range(self.cp, team, self.cp) if team % size == 0
+            ),
             domains=domains,
         )
 
@@ -233,7 +235,7 @@ class Job:
         """Those that one rank has between a layer's blocks."""
         return self.tokens(degree) / (degree if self.sequence_parallel else 1)
 
-    def expert_share(self, team: Team) -> ExpertShare:
+    def expert_share(self, team: TeamShape) -> ExpertShare:
         """A guest deals whole experts over all its ranks. Hosts keep what divides their team."""
         model = self.model
         tp, ep = (1, team.ranks) if team.guest else stock_grid(team.ranks, self.expert_tp, self.ep)
@@ -247,17 +249,17 @@ class Job:
             return 0
         return min(1, (self.recomputed_layers or stage.layers) / stage.layers)
 
-    def parameters(self, team: Team, stage: int) -> Held:
+    def parameters(self, team: TeamShape, stage: int) -> HeldParameters:
         model, layers, experts = self.model, self.stages[stage], self.expert_share(team)
         tables = (stage == 0) + (stage == self.pp - 1)
         tables = min(tables, 1) if model.tied_embeddings else tables
-        return Held(
+        return HeldParameters(
             model.layer_parameters(team.degree, layers.dense_layers, layers.expert_layers)
             + tables * model.share(team.degree).vocab * model.hidden,
             layers.expert_layers * experts.experts * model.mlp_parameters(experts.columns),
         )
 
-    def copies(self, team: Team) -> tuple[int, int]:
+    def copies(self, team: TeamShape) -> tuple[int, int]:
         """How many times a team holds each dense parameter, and each expert's."""
         experts = self.expert_share(team)
         return team.replicas * self.cp, team.ranks // (experts.ep * experts.tp)

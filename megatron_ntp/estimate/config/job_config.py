@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from megatron_ntp.analysis.flag_kinds import command_line, known_flags, read_flag
-from megatron_ntp.analysis.hardware import Hardware, load_hardware
-from megatron_ntp.analysis.huggingface import read_huggingface
-from megatron_ntp.analysis.inputs import (
+from megatron_ntp.config import NtpConfig
+from megatron_ntp.errors import UserError
+from megatron_ntp.estimate.config.flag_kinds import command_line, known_flags, read_flag
+from megatron_ntp.estimate.config.hardware import Hardware, load_hardware
+from megatron_ntp.estimate.config.huggingface import read_huggingface
+from megatron_ntp.estimate.config.inputs import (
     Entry,
     located,
     normal_key,
@@ -18,11 +20,9 @@ from megatron_ntp.analysis.inputs import (
     setting_keys,
     suggestion,
 )
-from megatron_ntp.analysis.job import Job
-from megatron_ntp.analysis.layers import read_frequency
-from megatron_ntp.analysis.settings import Failures, Recovery
-from megatron_ntp.config import NtpConfig
-from megatron_ntp.errors import UserError
+from megatron_ntp.estimate.config.job import Job
+from megatron_ntp.estimate.config.layers import read_frequency
+from megatron_ntp.estimate.config.settings import Failures, Recovery
 
 _SECTIONS = {"failures": Failures, "recovery": Recovery}
 _OWN_KEYS = ("world-size", "hardware", "hf-config", *_SECTIONS)

@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple, Self
 
-from megatron_ntp.analysis.layers import expert_layers
 from megatron_ntp.errors import UserError
-from megatron_ntp.plan import split
+from megatron_ntp.estimate.config.layers import expert_layers
+from megatron_ntp.layout import split
 
 # For a job whose vocabulary is known only once its tokenizer loads: GPT-2's, padded.
 DEFAULT_VOCAB = 50304
 
 
-class Share(NamedTuple):
+class RankShare(NamedTuple):
     """The most that any rank of a TP group holds. Ranks wait for each other after each block."""
 
     heads: int
@@ -41,14 +41,14 @@ class Matrix(NamedTuple):
 
 
 @cache
-def _widest_share(whole: Share, degree: int) -> Share:
+def _widest_share(whole: RankShare, degree: int) -> RankShare:
     heads = [split.head_share(whole.heads, whole.kv_heads, degree, r) for r in range(degree)]
 
     def columns(width: int) -> int:
         spans = (split.ffn_span(width, degree, rank) for rank in range(degree))
         return width and max(stop - start for start, stop in spans)
 
-    return Share(
+    return RankShare(
         max(share.num_queries for share in heads),
         max(len(share.groups) for share in heads),
         columns(whole.ffn),
@@ -153,8 +153,8 @@ class Model:
     def layers(self) -> int:
         return len(self.has_experts)
 
-    def share(self, degree: int) -> Share:
-        whole = Share(self.heads, self.kv_heads, self.ffn, self.shared_ffn, self.vocab)
+    def share(self, degree: int) -> RankShare:
+        whole = RankShare(self.heads, self.kv_heads, self.ffn, self.shared_ffn, self.vocab)
         return _widest_share(whole, degree)
 
     def divides_by(self, degree: int) -> bool:

@@ -3,10 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from megatron_ntp.analysis.inputs import Entry, setting
-
-HOUR = 3600.0
-DAY = 24 * HOUR
+from megatron_ntp.estimate.config.inputs import Entry, setting
 
 
 def _gpus_by_class(entry: Entry) -> dict[str, int]:

@@ -8,14 +8,14 @@ from itertools import islice
 from math import sumprod
 from typing import Any, NamedTuple
 
-from megatron_ntp.analysis import memory
-from megatron_ntp.analysis.damage import Damage, placed
-from megatron_ntp.analysis.hardware import Hardware, load_hardware
-from megatron_ntp.analysis.job import Job, Team
-from megatron_ntp.analysis.timing import Timing
-from megatron_ntp.plan import batch
+from megatron_ntp.estimate.config.hardware import Hardware, load_hardware
+from megatron_ntp.estimate.config.job import Job, TeamShape
+from megatron_ntp.estimate.cost import memory
+from megatron_ntp.estimate.cost.timing import Timing
+from megatron_ntp.estimate.failures.damage import Damage, placed
+from megatron_ntp.layout import batch
 
-type Layout = tuple[tuple[Team, int], ...]
+type TeamCounts = tuple[tuple[TeamShape, int], ...]
 """Each kind of team at work and how many there are of it: hosts, then guests from the largest."""
 
 _MOST_TEAMS_DEALT = 1024
@@ -26,32 +26,32 @@ class Step(NamedTuple):
     samples: int
 
 
-def layout_of(teams: Iterable[tuple[Team, int]]) -> Layout:
-    counts: Counter[Team] = Counter()
+def layout_of(teams: Iterable[tuple[TeamShape, int]]) -> TeamCounts:
+    counts: Counter[TeamShape] = Counter()
     for team, count in teams:
         if team.ranks and count:
             counts[team] += count
     return tuple(sorted(counts.items(), key=lambda i: (not i[0].guest, i[0]), reverse=True))
 
 
-def layout_after(job: Job, damage: Damage, min_tp: int) -> Layout:
+def layout_after(job: Job, damage: Damage, min_tp: int) -> TeamCounts:
     """Replicas below `min_tp` drop out, and without hosts nothing runs."""
-    hosts = job.team_of(damage.host_degrees, guest=False)
-    if hosts.degree < min_tp:
+    healthy = job.team_of(damage.healthy_degrees, guest=False)
+    if healthy.degree < min_tp:
         return ()
-    guests = ((job.team_of(degrees, True, min_tp), count) for degrees, count in damage.guests)
-    return layout_of([(hosts, damage.hosts), *guests])
+    degraded = ((job.team_of(degrees, True, min_tp), count) for degrees, count in damage.degraded)
+    return layout_of([(healthy, damage.healthy), *degraded])
 
 
 def _scaled_down(teams: Sequence[int], nominal: int) -> tuple[tuple[int, ...], int]:
     """A job of the same proportions that is quick to deal to. Its damage is rounded up."""
     if nominal <= _MOST_TEAMS_DEALT:
         return tuple(teams), nominal
-    dropped, *guests = (
+    dropped, *degraded = (
         -(-count * _MOST_TEAMS_DEALT // nominal) for count in (nominal - sum(teams), *teams[1:])
     )
-    hosts = max(1, _MOST_TEAMS_DEALT - dropped - sum(guests))
-    return (hosts, *guests), hosts + dropped + sum(guests)
+    healthy = max(1, _MOST_TEAMS_DEALT - dropped - sum(degraded))
+    return (healthy, *degraded), healthy + dropped + sum(degraded)
 
 
 @lru_cache(maxsize=4096)
@@ -73,35 +73,35 @@ class CostModel:
         self._full_share_seconds = self.team_seconds(job.whole, job.microbatches)
         self.step_seconds = self._full_share_seconds + self._update(job.whole, job.teams, (0, 0))
 
-    def team_seconds(self, team: Team, microbatches: int) -> float:
+    def team_seconds(self, team: TeamShape, microbatches: int) -> float:
         """For this many microbatches on each of its replicas."""
         each, bubble = self.timing(team).pipeline
         return microbatches * each + bubble
 
-    def slowdown(self, team: Team) -> float:
+    def slowdown(self, team: TeamShape) -> float:
         """How much longer than a whole team's its replicas take over a full share."""
         return self.team_seconds(team, self.job.microbatches) / self._full_share_seconds
 
-    def speed(self, team: Team) -> float:
+    def speed(self, team: TeamShape) -> float:
         """Of its replicas on one microbatch, which a job measures. A whole team's is 1."""
         return self.timing(self.job.whole).pipeline[0] / self.timing(team).pipeline[0]
 
-    def pace(self, team: Team, speedup: float = 1.0) -> float:
+    def pace(self, team: TeamShape, speedup: float = 1.0) -> float:
         """The part of a full share that its replicas do while a whole team's do all of it."""
         each, bubble = self.timing(team).pipeline
         allowed = self._full_share_seconds * speedup
         return max((allowed - bubble) / each / self.job.microbatches, 1e-3)
 
-    def dealt_pace(self, team: Team, speedup: float = 1.0) -> float:
+    def dealt_pace(self, team: TeamShape, speedup: float = 1.0) -> float:
         """What a job's dealer takes that part to be, from the speed that it measures."""
         bubble = (self.job.pp - 1) / self.job.virtual_stages
         return batch.pace(self.speed(team) * speedup, self.job.microbatches, bubble)
 
     def step(
         self,
-        layout: Layout,
-        speeds: Mapping[Team, float] | None = None,
-        speedups: Mapping[Team, float] | None = None,
+        layout: TeamCounts,
+        speeds: Mapping[TeamShape, float] | None = None,
+        speedups: Mapping[TeamShape, float] | None = None,
     ) -> Step:
         """A step under the job's batch policy.
 
@@ -132,13 +132,13 @@ class CostModel:
         copies = tuple(sum(job.copies(team)[i] * n for team, n in layout[1:]) for i in (0, 1))
         return Step(slowest + self._update(*layout[0], copies), int(samples))
 
-    def fits(self, team: Team, count: int = 1) -> bool:
+    def fits(self, team: TeamShape, count: int = 1) -> bool:
         return self.gpu_bytes(team, count) <= self.hardware.memory_bytes
 
-    def lowest_guest_degree(self) -> int:
+    def lowest_degree(self) -> int:
         """The narrowest replica that the flags allow and memory holds; TP if there is none."""
         degree = self.job.tp
-        while degree > self.job.min_tp and self.fits(self.job.guest_at(degree - 1)):
+        while degree > self.job.min_tp and self.fits(self.job.degraded_at(degree - 1)):
             degree -= 1
         return degree
 

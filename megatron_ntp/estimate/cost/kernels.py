@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from megatron_ntp.analysis.hardware import Hardware
-from megatron_ntp.analysis.model import Model
+from megatron_ntp.estimate.config.hardware import Hardware
+from megatron_ntp.estimate.config.model import Model
 
 # The same for every GPU and model.
 MEMORY_EFFICIENCY = 0.8  # Of peak bandwidth.

@@ -1,7 +1,7 @@
 """GPU and host memory. Activations generalise Korthikanti et al. (arXiv 2205.05198)."""
 
-from megatron_ntp.analysis.hardware import GIB
-from megatron_ntp.analysis.job import Job, Team
+from megatron_ntp.estimate.config.job import Job, TeamShape
+from megatron_ntp.units import GIB
 
 RUNTIME_BYTES = 3 * GIB  # The CUDA context, NCCL's buffers and the allocator's slack.
 STAGING_BYTES = GIB // 2
@@ -9,7 +9,7 @@ STATE_BYTES = 12  # An fp32 master weight and Adam's two moments.
 MIRROR_COPIES = 4  # Two generations of the rank's own shard, and of its buddy's.
 
 
-def _layer_bytes(job: Job, team: Team, sparse: bool) -> float:
+def _layer_bytes(job: Job, team: TeamShape, sparse: bool) -> float:
     """What one layer, with or without experts, keeps of one microbatch for backward."""
     model, share, size = job.model, job.model.share(team.degree), job.model.value_bytes
     # Inputs of two norms and two blocks, and two dropout masks; latents before and after a norm.
@@ -28,7 +28,7 @@ def _layer_bytes(job: Job, team: Team, sparse: bool) -> float:
     return total
 
 
-def activation_bytes(job: Job, team: Team, stage: int = 0) -> float:
+def activation_bytes(job: Job, team: TeamShape, stage: int = 0) -> float:
     """The peak of the transformer layers' activations on a rank of `stage`."""
     chunks, layers = job.virtual_stages, job.stages[stage]
     ahead = job.pp - 1 - stage
@@ -45,15 +45,15 @@ def activation_bytes(job: Job, team: Team, stage: int = 0) -> float:
     return min(in_flight, job.microbatches) * kept + in_backward
 
 
-def shard_parameters(job: Job, team: Team, stage: int, hosts: int) -> float:
+def shard_parameters(job: Job, team: TeamShape, stage: int, healthy: int) -> float:
     """The parameters whose optimizer state one rank holds, among `hosts` such teams."""
     held = job.parameters(team, stage)
     if not job.distributed_optimizer:
         return sum(held)
-    return sum(size / (hosts * n) for size, n in zip(held, job.copies(team), strict=True))
+    return sum(size / (healthy * n) for size, n in zip(held, job.copies(team), strict=True))
 
 
-def _rank_bytes(job: Job, team: Team, stage: int, hosts: int) -> float:
+def _rank_bytes(job: Job, team: TeamShape, stage: int, healthy: int) -> float:
     model = job.model
     total = sum(job.parameters(team, stage)) * (model.value_bytes + model.gradient_bytes)
     total += RUNTIME_BYTES + activation_bytes(job, team, stage)
@@ -62,14 +62,14 @@ def _rank_bytes(job: Job, team: Team, stage: int, hosts: int) -> float:
     if team.guest:
         return total + STAGING_BYTES
     state = STATE_BYTES - 4 * (model.value_bytes == 4) + 4 * (model.gradient_bytes == 2)
-    return total + state * shard_parameters(job, team, stage, hosts)
+    return total + state * shard_parameters(job, team, stage, healthy)
 
 
-def gpu_bytes(job: Job, team: Team, count: int = 1) -> int:
+def gpu_bytes(job: Job, team: TeamShape, count: int = 1) -> int:
     """On the fullest GPU of `count` such teams. Hosts share the optimizer; guests hold none."""
     return int(max(_rank_bytes(job, team, stage, count) for stage in job.telling_stages))
 
 
-def mirror_bytes(job: Job, team: Team, hosts: int) -> int:
-    shard = max(shard_parameters(job, team, stage, hosts) for stage in job.telling_stages)
+def mirror_bytes(job: Job, team: TeamShape, healthy: int) -> int:
+    shard = max(shard_parameters(job, team, stage, healthy) for stage in job.telling_stages)
     return int(MIRROR_COPIES * STATE_BYTES * shard)

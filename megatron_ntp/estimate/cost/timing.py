@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from functools import cached_property
 
-from megatron_ntp.analysis.hardware import Hardware
-from megatron_ntp.analysis.job import Job, Team
-from megatron_ntp.analysis.kernels import (
+from megatron_ntp.estimate.config.hardware import Hardware
+from megatron_ntp.estimate.config.job import Job, TeamShape
+from megatron_ntp.estimate.config.layers import Stage
+from megatron_ntp.estimate.cost.kernels import (
     HOP_SECONDS,
     OPTIMIZER_TRAFFIC,
     OVERLAP_COST,
@@ -14,14 +15,13 @@ from megatron_ntp.analysis.kernels import (
     link_seconds,
     total,
 )
-from megatron_ntp.analysis.layers import Stage
-from megatron_ntp.analysis.memory import shard_parameters
+from megatron_ntp.estimate.cost.memory import shard_parameters
 
 _NOTHING = Passes(0, 0)
 
 
 class Timing:
-    def __init__(self, job: Job, hardware: Hardware, team: Team) -> None:
+    def __init__(self, job: Job, hardware: Hardware, team: TeamShape) -> None:
         self._job, self._model, self._hardware, self._team = job, job.model, hardware, team
         self._gpu, self._share = Kernels(hardware, job.model), job.model.share(team.degree)
         self._tokens, self._own_tokens = job.tokens(team.degree), job.own_tokens(team.degree)
@@ -151,7 +151,7 @@ class Timing:
         stages[-1] += self._output_seconds()
         return max(stages), (sum(stages) - max(stages)) / job.virtual_stages
 
-    def update_seconds(self, hosts: int, guest_copies: Sequence[int]) -> float:
+    def update_seconds(self, healthy: int, degraded_copies: Sequence[int]) -> float:
         """What hosts spend outside the pipeline: gradient sync, the optimizer, the bridge.
 
         `guest_copies` are those that all guests hold, as `Job.copies` counts them.
@@ -161,13 +161,13 @@ class Timing:
         held, experts = job.parameters(team, stage), job.expert_share(team)
         strides = (job.tp, experts.ep * experts.tp)
         reduce = gather = 0.0
-        for size, own, guests, stride in zip(
-            held, job.copies(team), guest_copies, strides, strict=True
+        for size, own, degraded, stride in zip(
+            held, job.copies(team), degraded_copies, strides, strict=True
         ):
             if size:
                 # Guests share the hosts' cards: each adds one shard's worth to a host's transfers.
-                load = 1 + guests / max(1, hosts * own - 1)
-                ranks = max(hosts * own, 2 if guests else 1)
+                load = 1 + degraded / max(1, healthy * own - 1)
+                ranks = max(healthy * own, 2 if degraded else 1)
                 reduce += load * gpu.ring(size * model.gradient_bytes, ranks, stride)
                 gather += load * gpu.ring(size * model.value_bytes, ranks, stride)
         if not job.distributed_optimizer:
@@ -177,7 +177,7 @@ class Timing:
         window = window.times(1 + (job.quantum - 1) * (1 - 1 / job.virtual_stages))
         reduce -= min(reduce, window.backward) * job.overlap_gradients
         gather -= min(gather, window.forward) * job.overlap_parameters
-        shard = shard_parameters(job, team, stage, hosts)
+        shard = shard_parameters(job, team, stage, healthy)
         clear = sum(held) * model.gradient_bytes
         return reduce + gather + gpu.stream(OPTIMIZER_TRAFFIC * shard + clear)
 

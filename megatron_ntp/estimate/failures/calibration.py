@@ -5,25 +5,25 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import batched
 
-from megatron_ntp.analysis.cost import CostModel, Layout, layout_of
-from megatron_ntp.analysis.job import Job
-from megatron_ntp.analysis.run_log import RunLog
-from megatron_ntp.analysis.scenario import Scenario
-from megatron_ntp.analysis.settings import Recovery
 from megatron_ntp.errors import UserError
+from megatron_ntp.estimate.config.job import Job
+from megatron_ntp.estimate.config.settings import Recovery
+from megatron_ntp.estimate.cost.estimates import CostModel, TeamCounts, layout_of
+from megatron_ntp.estimate.failures.scenario import Scenario
+from megatron_ntp.events.run_log import RunLog
 
 
-def _layout(job: Job, tp_sizes: Sequence[int]) -> Layout:
+def _layout(job: Job, tp_sizes: Sequence[int]) -> TeamCounts:
     """Each replica has one group for each CP rank in the first stage. The fullest teams host."""
     teams = list(batched(tp_sizes[: job.dp * job.cp : job.cp], job.whole.replicas))
     fullest = max(map(sum, teams), default=0)
     return layout_of((job.team_of(team, guest=sum(team) < fullest), 1) for team in teams)
 
 
-def sample_rates(log: RunLog, job: Job) -> dict[Layout, float]:
+def sample_rates(log: RunLog, job: Job) -> dict[TeamCounts, float]:
     """Samples a second in each layout. A layout's first step warms up, and is left out."""
-    seconds: defaultdict[Layout, float] = defaultdict(float)
-    samples: defaultdict[Layout, float] = defaultdict(float)
+    seconds: defaultdict[TeamCounts, float] = defaultdict(float)
+    samples: defaultdict[TeamCounts, float] = defaultdict(float)
     ends = [change.first_step for change in log.layouts[1:]] + [len(log.losses)]
     for change, end in zip(log.layouts, ends, strict=False):
         steps = slice(change.first_step + 1, end)

@@ -11,17 +11,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from megatron_ntp.analysis.outages import Outage
-from megatron_ntp.plan.placement import Team, Topology, damaged_degrees, place
+from megatron_ntp.estimate.failures.outages import Outage
+from megatron_ntp.layout.placement import Team, Topology, damaged_degrees, place
 
 type Degrees = tuple[int, ...]
 """Of a team's live replicas, narrowest first."""
 
 
 class Damage(NamedTuple):
-    hosts: int
-    host_degrees: Degrees
-    guests: frozenset[tuple[Degrees, int]]
+    healthy: int
+    healthy_degrees: Degrees
+    degraded: frozenset[tuple[Degrees, int]]
     """Each kind of guest, and how many there are of it."""
 
 
@@ -33,8 +33,8 @@ def placed(topology: Topology, missing: Collection[int]) -> Damage:
 
     if (layout := place(topology, missing)) is None:
         return Damage(0, (), frozenset())
-    guests = frozenset(Counter(map(degrees, layout.guest_teams)).items())
-    return Damage(len(layout.host_teams), degrees(layout.host_teams[0]), guests)
+    degraded = frozenset(Counter(map(degrees, layout.degraded_teams)).items())
+    return Damage(len(layout.healthy_teams), degrees(layout.healthy_teams[0]), degraded)
 
 
 class _Ranking:
@@ -79,7 +79,7 @@ class Cluster:
         self._rankings = [_Ranking(topology.tp) for _ in range(1 if repack else topology.pp)]
         # The damaged teams once their stages are joined: by place, and counted.
         self._joined: dict[int, Degrees] = {}
-        self._guests: Counter[Degrees] = Counter()
+        self._degraded: Counter[Degrees] = Counter()
         self._degrees = cache(self._live_degrees)
         self._alone: dict[Degrees, Damage] = {}
 
@@ -101,13 +101,13 @@ class Cluster:
         else:
             stages = [r.teams[at] for r in self._rankings if at < len(r.teams)]
         if old := self._joined.pop(at, None):
-            self._guests[old] -= 1
-            if not self._guests[old]:
-                self._guests.pop(old)
+            self._degraded[old] -= 1
+            if not self._degraded[old]:
+                self._degraded.pop(old)
         if stages:
             self._joined[at] = new = self._degrees(*stages)
             if new:
-                self._guests[new] += 1
+                self._degraded[new] += 1
 
     def change(self, gpus: range, faults: int) -> int:
         """Open (1) or close (-1) a fault. Returns how many training GPUs went down or came up."""
@@ -133,9 +133,9 @@ class Cluster:
         return changed
 
     def damage(self) -> Damage:
-        hosts = self._teams - len(self._joined)
-        if hosts and not self._spares:
-            return Damage(hosts, self._whole, frozenset(self._guests.items()))
+        healthy = self._teams - len(self._joined)
+        if healthy and not self._spares:
+            return Damage(healthy, self._whole, frozenset(self._degraded.items()))
         # Spares, and teams that lend ranks to make one whole, take placement itself to follow.
         if self._spares or self._teams > 1:
             return placed(self._topology, self.down)

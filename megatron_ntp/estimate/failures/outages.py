@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from megatron_ntp.analysis.settings import DAY, HOUR, Failures
-from megatron_ntp.analysis.trace import Trace
+from megatron_ntp.estimate.config.settings import Failures
+from megatron_ntp.estimate.failures.trace import Trace
+from megatron_ntp.units import DAY, HOUR
 
 GPU_CLASS_ONLY = {"gpu": 1}
 

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from functools import cache, lru_cache
 from typing import NamedTuple
 
-from megatron_ntp.analysis.cost import CostModel, Layout, layout_after, layout_of
-from megatron_ntp.analysis.damage import Cluster, Damage
-from megatron_ntp.analysis.job import Team
-from megatron_ntp.analysis.outages import Blocks
-from megatron_ntp.analysis.settings import Recovery
-from megatron_ntp.plan.power import Boost, PowerRange, boost
+from megatron_ntp.estimate.config.job import TeamShape
+from megatron_ntp.estimate.config.settings import Recovery
+from megatron_ntp.estimate.cost.estimates import CostModel, TeamCounts, layout_after, layout_of
+from megatron_ntp.estimate.failures.damage import Cluster, Damage
+from megatron_ntp.estimate.failures.outages import Blocks
+from megatron_ntp.power.planner import Boost, PowerRange, boost
 
 
 class Running(NamedTuple):
@@ -36,7 +36,7 @@ class Scenario:
         recovery: Recovery,
         save_interval: int | None = None,
         step_seconds: float | None = None,
-        throughputs: Mapping[Layout, float] | None = None,
+        throughputs: Mapping[TeamCounts, float] | None = None,
         stepping_share: float = 1.0,
     ) -> None:
         self.cost, self.job, self.recovery = cost, cost.job, recovery
@@ -46,7 +46,7 @@ class Scenario:
         job = self.job
         # GPUs of a domain that do not make up a whole TP group are not part of the job.
         self.domains = Blocks(job.world_size, max(1, cost.hardware.domain_size // job.tp) * job.tp)
-        self.min_tp = cost.lowest_guest_degree()
+        self.min_tp = cost.lowest_degree()
         self.fits = cost.fits(job.whole, job.teams)
         self.running = cache(self._running)
         self.layout = cache(self._layout)
@@ -55,24 +55,26 @@ class Scenario:
     def cluster(self) -> Cluster:
         return Cluster(self.job.topology(_domain_numbers(self.domains)), self.recovery.repack)
 
-    def _layout(self, damage: Damage, shrinks: bool) -> Layout:
+    def _layout(self, damage: Damage, shrinks: bool) -> TeamCounts:
         """With NTP, or else with whole teams only. A guest too large for memory is dropped."""
         job = self.job
         if not shrinks:
-            whole = job.team_of(damage.host_degrees, guest=False) == job.whole
-            return self.without(job.teams - damage.hosts) if whole else ()
+            whole = job.team_of(damage.healthy_degrees, guest=False) == job.whole
+            return self.without(job.teams - damage.healthy) if whole else ()
         layout = layout_after(job, damage, self.min_tp)
-        return layout[:1] + tuple(guests for guests in layout[1:] if self.cost.fits(guests[0]))
+        return layout[:1] + tuple(
+            degraded for degraded in layout[1:] if self.cost.fits(degraded[0])
+        )
 
-    def without(self, teams: int) -> Layout:
+    def without(self, teams: int) -> TeamCounts:
         return layout_of([(self.job.whole, self.job.teams - teams)])
 
-    def _lowest_boost(self, team: Team, enabled: bool) -> Boost:
+    def _lowest_boost(self, team: TeamShape, enabled: bool) -> Boost:
         highest = self.recovery.max_gpu_power if enabled else 1.0
         budget = self.job.whole.ranks * self.recovery.max_group_power
         return boost(self.cost.slowdown(team), [PowerRange(1.0, highest)] * team.ranks, budget)
 
-    def _running(self, layout: Layout, boosted: bool = False) -> Running:
+    def _running(self, layout: TeamCounts, boosted: bool = False) -> Running:
         job, cost = self.job, self.cost
         # The fewer the hosts, the more optimizer state each holds. Past memory, the job waits.
         if not layout or (self.fits and not cost.fits(*layout[0])):

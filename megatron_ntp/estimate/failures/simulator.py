@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from megatron_ntp.analysis import strategies
-from megatron_ntp.analysis.damage import History, follow
-from megatron_ntp.analysis.outages import Blocks, draw, replay
-from megatron_ntp.analysis.scenario import Scenario
-from megatron_ntp.analysis.settings import DAY, HOUR, Failures
-from megatron_ntp.analysis.strategies import STRATEGIES, Outcome
-from megatron_ntp.analysis.trace import Trace
+from megatron_ntp.estimate.config.settings import Failures
+from megatron_ntp.estimate.failures import strategies
+from megatron_ntp.estimate.failures.damage import History, follow
+from megatron_ntp.estimate.failures.outages import Blocks, draw, replay
+from megatron_ntp.estimate.failures.scenario import Scenario
+from megatron_ntp.estimate.failures.strategies import STRATEGIES, Outcome
+from megatron_ntp.estimate.failures.trace import Trace
+from megatron_ntp.units import DAY, HOUR
 
 SHARES_DOWN = (0.001, 0.002, 0.004, 0.01)
 _SNAPSHOT_GPUS = 1_000_000  # Over all draws. A large cluster varies little between them.

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from megatron_ntp.analysis.cost import Layout
-from megatron_ntp.analysis.damage import History
-from megatron_ntp.analysis.scenario import Scenario
+from megatron_ntp.estimate.cost.estimates import TeamCounts
+from megatron_ntp.estimate.failures.damage import History
+from megatron_ntp.estimate.failures.scenario import Scenario
 
 STRATEGIES = ("checkpoint-restart", "drop-replicas", "hot-spares", "ntp", "ntp-boost")
 # Whether each of these shrinks a damaged team, and whether it boosts one.
@@ -37,10 +37,10 @@ class _Intervals(NamedTuple):
 
 
 def _intervals(
-    scenario: Scenario, layouts: Sequence[Layout], index: np.ndarray, boosted: bool = False
+    scenario: Scenario, layouts: Sequence[TeamCounts], index: np.ndarray, boosted: bool = False
 ) -> _Intervals:
     table = np.array([scenario.running(layout, boosted) for layout in layouts])
-    ids: dict[Layout, int] = {}
+    ids: dict[TeamCounts, int] = {}
     identity = np.array([ids.setdefault(layout, len(ids)) for layout in layouts])[index]
     throughput, gpus, power, short = table[index].T
     return _Intervals(throughput, gpus, power, short, np.diff(identity, prepend=identity[0]) != 0)

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from megatron_ntp.analysis.inputs import Entry, normal_key, read_text, suggestion
 from megatron_ntp.errors import UserError
+from megatron_ntp.estimate.config.inputs import Entry, normal_key, read_text, suggestion
 
 _REQUIRED = ("node-id", "event-time", "event-type")
 _VALUE = re.compile(r"[^\s,\[\]]")

@@ -10,17 +10,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from megatron_ntp.analysis import simulator, strategies
-from megatron_ntp.analysis.cost import CostModel
-from megatron_ntp.analysis.damage import History
-from megatron_ntp.analysis.inputs import located
-from megatron_ntp.analysis.job import Job
-from megatron_ntp.analysis.job_config import Config
-from megatron_ntp.analysis.model import Model
-from megatron_ntp.analysis.scenario import Scenario
-from megatron_ntp.analysis.settings import Failures
 from megatron_ntp.errors import UserError
-from megatron_ntp.plan.placement import Topology
+from megatron_ntp.estimate.config.inputs import located
+from megatron_ntp.estimate.config.job import Job
+from megatron_ntp.estimate.config.job_config import Config
+from megatron_ntp.estimate.config.model import Model
+from megatron_ntp.estimate.config.settings import Failures
+from megatron_ntp.estimate.cost.estimates import CostModel
+from megatron_ntp.estimate.failures import simulator, strategies
+from megatron_ntp.estimate.failures.damage import History
+from megatron_ntp.estimate.failures.scenario import Scenario
+from megatron_ntp.layout.placement import Topology
 
 # What each searched choice sets. Whatever CONFIG says of these flags is replaced.
 CHOICES = {
@@ -95,11 +95,11 @@ class Candidate:
     def peak_bytes(self) -> int:
         """Healthy, or with one GPU lost. A lone team that cannot shrink just waits."""
         job, size = self.job, self.cost.gpu_bytes
-        guest = job.guest_at(job.tp - 1)
+        guest = job.degraded_at(job.tp - 1)
         if job.whole.replicas > 1 and not self.cost.fits(guest):
-            guest = job.guest_at(0)
-        hosts = size(job.whole, max(1, job.teams - 1))
-        return max(hosts, size(guest)) if job.teams > 1 and guest.ranks else hosts
+            guest = job.degraded_at(0)
+        healthy = size(job.whole, max(1, job.teams - 1))
+        return max(healthy, size(guest)) if job.teams > 1 and guest.ranks else healthy
 
     @property
     def fits(self) -> bool:
@@ -136,7 +136,7 @@ def _pipelines(layers: int) -> Iterator[Flags]:
 def _better_to_drop(cost: CostModel) -> bool:
     """A narrow replica holds its whole team back, which may do more, or only fit, without it."""
     job = cost.job
-    narrow, without = job.guest_at(job.tp - 1), job.guest_at(0)
+    narrow, without = job.degraded_at(job.tp - 1), job.degraded_at(0)
     if narrow == without or not without.ranks:
         return False
     more = cost.speed(without) * without.replicas > cost.speed(narrow) * narrow.replicas

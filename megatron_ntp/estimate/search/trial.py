@@ -8,10 +8,10 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import geometric_mean, median
 
-from megatron_ntp.analysis.flag_kinds import command_line
-from megatron_ntp.analysis.run_log import RunLog
-from megatron_ntp.analysis.search import Candidate, Ranking
 from megatron_ntp.errors import UserError
+from megatron_ntp.estimate.config.flag_kinds import command_line
+from megatron_ntp.estimate.search.ranking import Candidate, Ranking
+from megatron_ntp.events.run_log import RunLog
 
 WARM_UP_STEPS, TIMED_STEPS = 3, 7
 # A trial must leave the real job's checkpoints, logs and dashboards alone.

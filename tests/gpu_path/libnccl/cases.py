@@ -19,9 +19,9 @@ import torch
 import torch.distributed as dist
 
 from megatron_ntp import device
-from megatron_ntp.device import groups
-from megatron_ntp.device.abort import Aborter
-from megatron_ntp.errors import EpochAborted
+from megatron_ntp.compat import groups
+from megatron_ntp.compat.abort import Aborter
+from megatron_ntp.errors import GenerationAborted
 
 SIZE = 8
 libnccl = ctypes.CDLL(None)
@@ -63,7 +63,7 @@ def _abort_when_stalled(aborter):
 
 
 def _assert_released(aborter, call):
-    with _abort_when_stalled(aborter), pytest.raises(EpochAborted):
+    with _abort_when_stalled(aborter), pytest.raises(GenerationAborted):
         call()
 
 
@@ -126,17 +126,17 @@ def unused_groups_cost_nothing():
 
 def kernels_queue_behind_a_hung_one(hung):
     aborter = _form_world()
-    bridge = groups.standalone_group(dist.HashStore(), 0, 2, timedelta(days=1))
-    aborter.adopt(bridge)
-    members = [_used(dist.new_group([0, 1])), _used(dist.new_group([0, 2])), bridge]
-    bridge.allreduce([_integers(1)]).wait()
+    reshard = groups.standalone_group(dist.HashStore(), 0, 2, timedelta(days=1))
+    aborter.adopt(reshard)
+    members = [_used(dist.new_group([0, 1])), _used(dist.new_group([0, 2])), reshard]
+    reshard.allreduce([_integers(1)]).wait()
     words = [_integers(1) for _ in members]
     libnccl.kill_peer(int(hung))
     for group, word in zip([members.pop(int(hung)), *members], words, strict=True):
         group.allreduce([word]).wait()
     with _abort_when_stalled(aborter):
         torch.cuda.synchronize()
-    del bridge, group, members
+    del reshard, group, members
     _assert_recovers(aborter)
 
 
@@ -144,7 +144,7 @@ def nothing_starts_after_an_abort(operation):
     aborter = _form_world()
     _used()
     aborter.abort()
-    with pytest.raises(EpochAborted):
+    with pytest.raises(GenerationAborted):
         OPERATIONS[operation]()
     assert dist.is_initialized()
     _assert_recovers(aborter)
@@ -209,7 +209,7 @@ def a_connection_never_ends(operation):
     _used()
     libnccl.kill_peer(0)
     libnccl.kill_peers_after_start(True)  # for a pair's own communicator
-    with _abort_when_stalled(aborter), pytest.raises((EpochAborted, RuntimeError)):
+    with _abort_when_stalled(aborter), pytest.raises((GenerationAborted, RuntimeError)):
         OPERATIONS[operation]()
     libnccl.kill_peers_after_start(False)
     _assert_recovers(aborter)
@@ -235,7 +235,7 @@ def an_abort_falls_inside_a_batch():
     aborter = _form_world()
     _used()
     with (
-        pytest.raises((EpochAborted, RuntimeError)),
+        pytest.raises((GenerationAborted, RuntimeError)),
         dist._coalescing_manager(device=device.current()),
     ):
         aborter.abort()
@@ -255,14 +255,14 @@ def the_watchdog_has_seen_an_error():
 
 
 def a_round_reaches_only_its_peers():
-    sys.modules["megatron_ntp.sync.shards"] = Mock()  # for checksums, and it imports Megatron
-    from megatron_ntp.sync.exchange import Exchange
+    sys.modules["megatron_ntp.reshard.shards"] = Mock()  # for checksums, and it imports Megatron
+    from megatron_ntp.reshard.exchange import Exchange
 
     aborter = _form_world()
-    bridge = groups.standalone_group(dist.HashStore(), 0, 128, timedelta(days=1))
-    aborter.adopt(bridge)
+    reshard = groups.standalone_group(dist.HashStore(), 0, 128, timedelta(days=1))
+    aborter.adopt(reshard)
     views = {peer: [_integers(1, 2)] for peer in (7, 120)}
-    exchange = Exchange(bridge, views, like=views[7][0])
+    exchange = Exchange(reshard, views, like=views[7][0])
     exchange.stage_in(torch.empty(exchange.nbytes, dtype=torch.uint8, device="cuda"))
     exchange.receive()
     exchange.wait()

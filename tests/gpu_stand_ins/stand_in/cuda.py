@@ -12,7 +12,7 @@ from types import SimpleNamespace
 
 import torch
 
-from megatron_ntp.device import cpu
+from megatron_ntp.compat import cpu
 from stand_in import device_queue, hooks, nvml
 
 _device = cpu._Index(0)

@@ -1,0 +1,1 @@
+"""Reads a job, its hardware and its failures from what users write."""

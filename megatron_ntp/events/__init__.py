@@ -1,0 +1,1 @@
+"""The event log, and the goodput and metrics that follow from it."""
