@@ -1,0 +1,80 @@
+"""The shape of a job, as `run`, `check`, `simulate` and `plan` all take it from its flags."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from math import lcm
+from typing import Any, Self
+
+from megatron_ntp.layout.placement import Topology
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobSpec:
+    tp: int
+    pp: int
+    dp: int
+    """Megatron's data-parallel size."""
+    cp: int = 1
+    ep: int = 1
+    expert_tp: int = 1
+    kv_heads: int = 1
+    seq_length: int = 0
+    can_reshard: bool = True
+    """Whether a save at another degree would still be a checkpoint of this job."""
+    keeps_vocab: bool = True
+    """Whether the vocabulary would keep its padding at another TP degree."""
+
+    @classmethod
+    def from_flags(cls, flags: Mapping[str, Any], ranks: int, keeps_vocab: bool = True) -> Self:
+        """`flags` has argparse's names, from before or after validation. `ranks` has no spares."""
+        tp, pp, cp, ep = (
+            flags.get(f"{kind}_parallel_size") or 1
+            for kind in ("tensor_model", "pipeline_model", "context", "expert_model")
+        )
+        has_experts = bool(flags.get("num_experts"))
+        grouped = flags.get("group_query_attention")
+        return cls(
+            tp=tp,
+            pp=pp,
+            dp=ranks // (tp * cp * pp),
+            cp=cp,
+            ep=ep if has_experts else 1,
+            expert_tp=(has_experts and flags.get("expert_tensor_parallel_size")) or tp,
+            kv_heads=flags.get("num_query_groups" if grouped else "num_attention_heads") or 1,
+            seq_length=flags.get("seq_length") or 0,
+            can_reshard=not flags.get("save") or flags.get("ckpt_format") in (None, "torch_dist"),
+            keeps_vocab=keeps_vocab,
+        )
+
+    @property
+    def team(self) -> int:
+        """The TP groups of a stage that run in lockstep, as they share experts or a context."""
+        return lcm(self.tp * self.cp, self.expert_tp * self.ep) // self.tp
+
+    @property
+    def fallback_degrees(self) -> tuple[int, ...]:
+        """The lower TP degrees at which stock Megatron can go on, once no replica is whole."""
+        if not (self.can_reshard and self.keeps_vocab):
+            return ()
+        divisors = (degree for degree in range(1, self.tp) if self.tp % degree == 0)
+        return tuple(d for d in divisors if self.kv_heads % d == 0 or d % self.kv_heads == 0)
+
+    @property
+    def fallback_teams(self) -> tuple[int, ...]:
+        """Likewise, the smaller sizes of a team."""
+        sizes = range(self.cp, self.team, self.cp) if self.can_reshard else ()
+        return tuple(size for size in sizes if self.team % size == 0)
+
+    def topology(self, spares: int = 0, min_tp: int = 1, domains: Sequence[int] = ()) -> Topology:
+        return Topology(
+            tp=self.tp,
+            pp=self.pp,
+            dp=self.dp * self.cp,
+            cp=self.cp,
+            team=self.team,
+            spares=spares,
+            min_tp=min_tp,
+            fallback_degrees=self.fallback_degrees,
+            fallback_teams=self.fallback_teams,
+            domains=domains,
+        )
