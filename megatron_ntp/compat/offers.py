@@ -16,9 +16,10 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from megatron_ntp.compat.stdlib import actions_of
 from megatron_ntp.errors import UserError
 
-# Beside the seams: module, or module:class -> its names. Many are first used in a recovery.
+# Beside the patches: module, or module:class -> its names. Many are first used in a recovery.
 NEEDED = {
     "megatron.core.datasets.gpt_dataset": "GPTDataset GPTDatasetConfig MockGPTDataset",
     "megatron.core.distributed:DistributedDataParallel": (
@@ -204,7 +205,7 @@ def megatron_parser() -> argparse.ArgumentParser:
 def missing_flags() -> list[str]:
     if not has("megatron.training.arguments", "add_megatron_arguments"):
         return []  # which is named itself
-    offered = {action.dest for action in megatron_parser()._actions}
+    offered = {action.dest for action in actions_of(megatron_parser())}
     return [f"--{name.replace('_', '-')}" for name in NEEDED_FLAGS.split() if name not in offered]
 
 

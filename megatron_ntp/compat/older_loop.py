@@ -1,6 +1,6 @@
 """For a training loop that keeps its progress in local variables, and has no count of samples.
 
-It takes a step's samples to be those of the replicas in its own world, which leaves out the guests.
+It counts only the samples of the replicas in its own world, which leaves out the degraded ones.
 """
 
 from collections.abc import Callable
@@ -10,6 +10,8 @@ from megatron.core import num_microbatches_calculator as calculator
 from megatron.core import parallel_state
 from megatron.training import get_args, training
 
+from megatron_ntp.compat.patches import handles
+
 
 def nominal_samples(*ignored: Any) -> int:
     """Stands where a newer loop has `_get_samples_seen_in_iteration`."""
@@ -17,15 +19,16 @@ def nominal_samples(*ignored: Any) -> int:
 
 
 class OlderLoop:
-    """A handler for the seams, for the life of the process. A stock job is only watched."""
+    """Corrects the loop's counts, for the life of the process. A stock job is only watched."""
 
     def __init__(self) -> None:
         self.progress: dict[str, Any] = {}
-        """What the loop has advanced in this epoch, and `args` therefore has out of date."""
+        """What the loop has advanced in this generation, and `args` therefore has out of date."""
         self.samples = 0
         self._consumed: int | None = None
         """After this step, if the loop is going to miscount it."""
 
+    @handles("train_step")
     def train_step(
         self,
         stock: Callable[..., Any],
@@ -49,11 +52,13 @@ class OlderLoop:
             scheduler.step(increment=surplus)
         return result
 
+    @handles("num_floating_point_operations")
     def num_floating_point_operations(
         self, stock: Callable[..., Any], args: Any, batch_size: int, *rest: Any, **kwargs: Any
     ) -> Any:
         return stock(args, batch_size if self._consumed is None else self.samples, *rest, **kwargs)
 
+    @handles("training_log")
     def training_log(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """The first thing to read the counts, after the loop has advanced them."""
         self.progress["iteration"] = args[3]
@@ -61,6 +66,7 @@ class OlderLoop:
             get_args().consumed_train_samples = self._consumed
         return stock(*args, **kwargs)
 
+    @handles("checkpoint_and_decide_exit")
     def checkpoint_and_decide_exit(
         self, stock: Callable[..., Any], *args: Any, **kwargs: Any
     ) -> Any:

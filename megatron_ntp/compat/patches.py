@@ -1,7 +1,15 @@
-"""Every place where Megatron is patched, but for the aliases in `old_names`.
+"""The functions of Megatron whose calls the rest of the package can take over, and how it does so.
 
-A seam is inert until a *handler* is pushed that has a method of the seam's name. That method is
-called with the next handler's version, or Megatron's own, followed by the caller's arguments.
+A patch changes nothing until it has a *handler*, an object with a method that is declared for it:
+
+    class Timer:
+        @handles("train_step")
+        def time_step(self, stock, *args, **kwargs): ...
+
+    with handled_by(Timer()): ...
+
+`stock` is the previous handler's method, or Megatron's own function. A patch has the name that the
+tables below give it, without a leading underscore, and after its class if it is a method.
 """
 
 import functools
@@ -70,27 +78,70 @@ _OLDER_LOOP_PATCHES = {
         ),
     }
 }
+_NEW_MODEL = "GPTModel.__new__"
 
-_handlers: list[Any] = []
+
+def _name(owner: str, function: str) -> str:
+    return f"{owner.partition(':')[2]}.{function.lstrip('_')}".lstrip(".")
+
+
+_handlers: dict[str, list[Callable[..., Any]]] = {_NEW_MODEL: []} | {
+    _name(owner, function): []
+    for table in (_PATCHES, _OPTIONAL_PATCHES, _NEWER_LOOP_PATCHES, _OLDER_LOOP_PATCHES)
+    for owner, functions in table.items()
+    for function in functions
+}
+"""For each patch, the methods that handle it now, the innermost first."""
+
+
+def handles[F: Callable[..., Any]](*patches: str) -> Callable[[F], F]:
+    """Declares a method as its object's handler of these patches. An override inherits that."""
+    for patch in patches:
+        if patch not in _handlers:
+            raise LookupError(f"there is no patch {patch!r}, only {', '.join(sorted(_handlers))}")
+
+    def declare(method: F) -> F:
+        vars(method)["patches"] = patches
+        return method
+
+    return declare
+
+
+def _declared_methods(handler: object) -> dict[str, Callable[..., Any]]:
+    names = {
+        patch: name
+        for cls in reversed(type(handler).__mro__)
+        for name, member in vars(cls).items()
+        for patch in getattr(member, "patches", ())
+    }
+    for patch in _handlers.keys() - names.keys():
+        name = "new_model" if patch == _NEW_MODEL else patch.rpartition(".")[2]
+        if hasattr(handler, name):
+            names[patch] = name
+    return {patch: getattr(handler, name) for patch, name in names.items()}
 
 
 @contextmanager
-def handled_by(handler: Any) -> Iterator[None]:
+def handled_by(handler: object) -> Iterator[None]:
     """Later handlers wrap earlier ones."""
-    _handlers.append(handler)
+    methods = _declared_methods(handler)
+    for patch, method in methods.items():
+        _handlers[patch].append(method)
     try:
         yield
     finally:
-        _handlers.remove(handler)
+        for patch, method in methods.items():
+            _handlers[patch].remove(method)
 
 
-def _dispatcher(name: str, stock: Callable[..., Any]) -> Callable[..., Any]:
+def _dispatcher(patch: str, stock: Callable[..., Any]) -> Callable[..., Any]:
+    methods = _handlers[patch]
+
     @functools.wraps(stock, updated=())
     def call(*args: Any, **kwargs: Any) -> Any:
         function = stock
-        for handler in _handlers:
-            if method := getattr(handler, name.lstrip("_"), None):
-                function = functools.partial(method, function)
+        for method in methods:
+            function = functools.partial(method, function)
         return function(*args, **kwargs)
 
     return call
@@ -151,39 +202,17 @@ def install() -> None:
     importlib.import_module("megatron_ntp.compat.old_names").install()
     for path, name in patches:
         owner = offers.find(path)
-        setattr(owner, name, _dispatcher(name, getattr(owner, name)))
+        setattr(owner, name, _dispatcher(_name(path, name), getattr(owner, name)))
     training = offers.find(_TRAINING)
     offers.find("megatron.training").pretrain = training.pretrain
     if has_older_loop():
         from megatron_ntp.compat import older_loop
 
-        setattr(training, _COUNTS_SAMPLES, _dispatcher(_COUNTS_SAMPLES, older_loop.nominal_samples))
-        _handlers.insert(0, older_loop.LOOP)
+        count = _dispatcher(_name(_TRAINING, _COUNTS_SAMPLES), older_loop.nominal_samples)
+        setattr(training, _COUNTS_SAMPLES, count)
+        for patch, method in _declared_methods(older_loop.LOOP).items():
+            _handlers[patch].insert(0, method)
     # Scripts and builders import the class itself, so it has to choose its own subclass.
-    new_model = _dispatcher("new_model", object.__new__)
+    new_model = _dispatcher(_NEW_MODEL, object.__new__)
     model = offers.find("megatron.core.models.gpt:GPTModel")
     model.__new__ = staticmethod(lambda cls, *args, **kwargs: new_model(cls))
-
-
-def supply_adam(adam: type) -> None:
-    """Have Megatron treat `adam` as it treats apex's, if it found no fused Adam."""
-    optimizers: Any = importlib.import_module("megatron.core.optimizer")
-    sharded: Any = importlib.import_module("megatron.core.optimizer.distrib_optimizer")
-    if optimizers.USING_PYTORCH_OPTIMIZER:
-        optimizers.Adam = sharded.Adam = adam
-        optimizers.USING_PYTORCH_OPTIMIZER = False
-        sharded.HAVE_APEX_OR_TE = sharded.USING_APEX_OPTIMIZER = True
-
-
-def supply_down_projection(layer: type) -> None:
-    """Have latent attention accept `layer`, in the place of one that needs Transformer Engine."""
-    attention: Any = importlib.import_module("megatron.core.transformer.multi_latent_attention")
-    attention.Linear = getattr(attention, "Linear", None) or layer
-    attention.QuantizedTensor = getattr(attention, "QuantizedTensor", None) or ()  # for isinstance
-
-
-def supply_norm(build: Callable[..., Any]) -> None:
-    """Have `build(stock, config, ...)` make the norms for which Megatron found no fused kernel."""
-    wrapper = importlib.import_module("megatron.core.models.backends").WrappedTorchNorm
-    stock = functools.partial(wrapper.__new__, wrapper)
-    wrapper.__new__ = staticmethod(lambda cls, *args, **kwargs: build(stock, *args, **kwargs))

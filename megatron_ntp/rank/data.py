@@ -10,6 +10,7 @@ from typing import Any
 from megatron.training import get_args
 
 from megatron_ntp.compat import release
+from megatron_ntp.compat.patches import handles
 from megatron_ntp.layout import batch
 from megatron_ntp.rank.datasets import Datasets
 from megatron_ntp.rank.generation import Generation
@@ -100,6 +101,7 @@ class DataFeed:
         self._iterators: list[Any] = []
         self._is_training_loader = False
 
+    @handles("build_pretraining_data_loader")
     def build_pretraining_data_loader(
         self, stock: Callable[..., Any], dataset: Any, consumed_samples: int
     ) -> Any:
@@ -120,7 +122,8 @@ class DataFeed:
         for iterator in self._iterators:
             iterator._shutdown_workers()
 
-    def MegatronPretrainingSampler(
+    @handles("MegatronPretrainingSampler")
+    def new_sampler(
         self,
         stock: Callable[..., Any],
         total_samples: int,

@@ -15,6 +15,7 @@ from megatron.core import parallel_state
 from megatron.training import training
 
 from megatron_ntp import device
+from megatron_ntp.compat.patches import handles
 
 _TP_RANKS_WITH_DATA = 2
 
@@ -48,6 +49,7 @@ class Datasets:
         with suppress(Exception):
             training.build_train_valid_test_datasets(provider)
 
+    @handles("build_train_valid_test_datasets")
     def build_train_valid_test_datasets(
         self, stock: Callable[..., Any], provider: Any, *args: Any, **kwargs: Any
     ) -> Any:
@@ -66,6 +68,7 @@ class Datasets:
         self.training_set = self._provided[place][0]
         return self._provided[place]
 
+    @handles("BlendedMegatronDatasetBuilder.build")
     def build(self, stock: Callable[[Any], Any], builder: Any) -> Any:
         """Of Megatron's dataset builder, in which a provider spends its time."""
         config = builder.config

@@ -12,7 +12,8 @@ import torch
 from torch.optim.adam import adam
 
 from megatron_ntp import device
-from megatron_ntp.compat import cpu, dataset_helpers, offers, patches
+from megatron_ntp.compat import cpu, dataset_helpers, offers, substitutes
+from megatron_ntp.compat.patches import handles
 from megatron_ntp.console import say
 from megatron_ntp.errors import UserError
 from megatron_ntp.model.portable import DuplicatedLinear, PortableAttention
@@ -113,11 +114,12 @@ class Fallbacks:
         self._announce = announce
         if not device.has_gpu():
             cpu.install()
-        patches.supply_adam(GroupStepAdam)
-        patches.supply_norm(_build_norm)
-        patches.supply_down_projection(DuplicatedLinear)
+        substitutes.supply_adam(GroupStepAdam)
+        substitutes.supply_norm(_build_norm)
+        substitutes.supply_down_projection(DuplicatedLinear)
         self._attends_portably = False
 
+    @handles("validate_args")
     def validate_args(self, stock: Callable[..., Any], args: Any, *rest: Any) -> Any:
         changes: dict[str, Any] = {}
         if not _is_installed("transformer_engine"):
@@ -145,6 +147,7 @@ class Fallbacks:
         dataset_helpers.ensure_compiled(offers.location() / "core/datasets")
         return result
 
+    @handles("get_gpt_layer_local_submodules")
     def get_gpt_layer_local_submodules(
         self, stock: Callable[..., Any], *args: Any, **kwargs: Any
     ) -> Any:
@@ -156,9 +159,11 @@ class Fallbacks:
                 parts.linear_q_down_proj = parts.linear_kv_down_proj = DuplicatedLinear
         return layer
 
+    @handles("compile_helpers")
     def compile_helpers(self, stock: Callable[[], None]) -> None:
         """That has been done at start-up, and a wheel has no Makefile for Megatron to run."""
 
+    @handles("DistributedOptimizer.set_main_param_and_optimizer_states")
     def set_main_param_and_optimizer_states(
         self, stock: Callable[..., None], *args: Any, **kwargs: Any
     ) -> None:
@@ -166,8 +171,7 @@ class Fallbacks:
         with torch.no_grad():
             stock(*args, **kwargs)
 
-    def set_jit_fusion_options(self, stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    @handles("set_jit_fusion_options", "warmup_training_kernels")
+    def warm_up(self, stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         if device.has_gpu():
             stock(*args, **kwargs)
-
-    warmup_training_kernels = set_jit_fusion_options

@@ -8,6 +8,7 @@ from megatron.core.utils import unwrap_model
 from megatron.training import get_args, initialize
 
 from megatron_ntp.compat import release
+from megatron_ntp.compat.patches import handles
 from megatron_ntp.layout.shards import StageShards
 from megatron_ntp.model.fp8 import has_delayed_scaling
 from megatron_ntp.rank.data import Dealer
@@ -58,9 +59,8 @@ class Role:
             for chunk in chunks if self.generation.aborter.aborted else ():
                 vars(chunk).clear()
 
-    def set_jit_fusion_options(self, stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    @handles("set_jit_fusion_options", "warmup_training_kernels")
+    def warm_up(self, stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         # Warm-ups use the nominal shapes and have collectives, so they are for the first start.
         if not (self.generation.resume or self.generation.is_degraded):
             stock(*args, **kwargs)
-
-    warmup_training_kernels = set_jit_fusion_options

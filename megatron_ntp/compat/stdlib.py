@@ -1,0 +1,28 @@
+"""What the standard library has no public way to do. Imports neither torch nor Megatron."""
+
+import argparse
+import atexit
+
+from megatron_ntp.config import Parser
+
+
+def raise_on_bad_flags() -> None:
+    """Have all parsers raise `UserError`. Megatron's would print its hundreds of flags and exit."""
+    argparse.ArgumentParser.error = Parser.error  # type: ignore[method-assign, assignment]
+
+
+def actions_of(parser: argparse.ArgumentParser) -> list[argparse.Action]:
+    return parser._actions
+
+
+def action_for(parser: argparse.ArgumentParser, flag: str) -> argparse.Action | None:
+    return parser._option_string_actions.get(flag)
+
+
+def is_repeatable(action: argparse.Action) -> bool:
+    return isinstance(action, argparse._AppendAction)
+
+
+def run_exit_handlers() -> None:
+    """For a forked process, which ends with `os._exit` and would skip them."""
+    atexit._run_exitfuncs()
