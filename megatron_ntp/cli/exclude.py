@@ -3,8 +3,25 @@
 from pathlib import Path
 
 from megatron_ntp.config import Parser
-from megatron_ntp.errors import UserError
-from megatron_ntp.events.log import FILE_NAME, read
+from megatron_ntp.events.log import Event, locate, replay
+
+
+def _failed_hosts(path: Path) -> set[str]:
+    host_of: dict[int, str | None] = {}
+    failed: set[tuple[str | None, int]] = set()
+
+    def observe(event: Event) -> None:
+        kind = event["event"]
+        if kind == "rank_started":
+            host_of[event["rank"]] = event["host"]
+        # An operator's drain has no cause, and says nothing against the machine.
+        elif kind == "fault" or (kind == "drained" and event.get("cause")):
+            failed.update(zip(event["hosts"], event["ranks"], strict=True))
+        elif kind == "returned":
+            failed.difference_update((host_of.get(rank), rank) for rank in event["ranks"])
+
+    replay(path, observe)
+    return {str(host) for host, _ in failed if host}
 
 
 def main(argv: list[str]) -> int:
@@ -13,17 +30,6 @@ def main(argv: list[str]) -> int:
         description="Print each host whose failed GPU has not returned, for sbatch --exclude.",
     )
     parser.add_argument("log_dir", type=Path, metavar="LOG_DIR")
-    path = parser.parse_args(argv).log_dir / FILE_NAME
-    if not path.is_file():
-        raise UserError(f"{path} does not exist")
-    host_of: dict[int, str] = {}
-    failed: set[tuple[str, int]] = set()
-    for event in read(path):
-        if event["event"] == "rank_started":
-            host_of[event["rank"]] = event["host"]
-        elif event["event"] == "fault" or (event["event"] == "drained" and event.get("cause")):
-            failed |= set(zip(event["hosts"], event["ranks"], strict=True))
-        elif event["event"] == "returned":
-            failed -= {(host_of[rank], rank) for rank in event["ranks"]}
-    print(",".join(sorted({host for host, _ in failed if host})))
+    path = locate(parser.parse_args(argv).log_dir)
+    print(",".join(sorted(_failed_hosts(path))))
     return 0

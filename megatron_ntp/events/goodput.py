@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+from megatron_ntp.events.log import Event
+
 CAUSES = (
     "productive",
     "startup",
@@ -75,7 +77,7 @@ class TimeLedger:
         self._consumed: int | None = None
         self._gpu_share = 1.0
 
-    def observe(self, event: dict[str, Any]) -> None:
+    def observe(self, event: Event) -> None:
         kind, now = event["event"], event["time"]
         if self.started is None:
             began = event.get("started") or now - (event.get("seconds") or 0)
@@ -104,7 +106,7 @@ class TimeLedger:
         if now > self.latest:
             self.latest = now
 
-    def _layout(self, event: dict[str, Any]) -> None:
+    def _layout(self, event: Event) -> None:
         self.tp_sizes = sizes = event["tp_sizes"]
         self.tp = max(self.tp, *sizes, 1)
         self._gpu_share = sum(sizes) / (self.tp * len(sizes)) if sizes else 1.0
@@ -121,7 +123,7 @@ class TimeLedger:
         self.state = "starting"
         self._warming_up = "startup"
 
-    def _fault(self, event: dict[str, Any], now: float) -> None:
+    def _fault(self, event: Event, now: float) -> None:
         self.faults += 1
         self.missing_ranks.update(event["ranks"])
         struck = now - (event.get("detection_seconds") or 0)
@@ -132,7 +134,7 @@ class TimeLedger:
             self.state = "recovering"
         self._claims.append(_Claim(now, math.inf, "reconfiguration"))
 
-    def _step(self, event: dict[str, Any], now: float) -> None:
+    def _step(self, event: Event, now: float) -> None:
         start = event.get("started") or now - event["seconds"]
         end = start + event["seconds"]
         if self._claims:

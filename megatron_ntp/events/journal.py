@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from megatron_ntp.console import say
-from megatron_ntp.events.log import FILE_NAME, EventLog, read
+from megatron_ntp.errors import UserError
+from megatron_ntp.events.log import Event, EventLog, replay
 from megatron_ntp.events.metrics import LiveGoodput
 
 _PROMETHEUS_SECONDS = 5.0
@@ -20,6 +21,8 @@ _ANNOUNCEMENTS = {
 
 
 class Journal:
+    """A log that cannot be written or read never ends the job."""
+
     def __init__(self, log_dir: Path) -> None:
         self._log_dir, self._live = log_dir, LiveGoodput()
         self._log = EventLog(log_dir)
@@ -30,10 +33,16 @@ class Journal:
 
     def catch_up(self) -> None:
         """For a successor, whose figures must cover what its predecessor logged."""
-        for event in read(self._log_dir / FILE_NAME):
-            self._live.observe(event)
-            if event["event"] in ("step", "job_started"):
-                self.last_iteration = event.get("iteration", 0)
+        try:
+            replay(self._log.path, self._recall)
+        except UserError as error:
+            say(f"{error}; training goes on, and the live figures start again")
+            self._live, self.last_iteration = LiveGoodput(), 0
+
+    def _recall(self, event: Event) -> None:
+        self._live.observe(event)
+        if event["event"] in ("step", "job_started"):
+            self.last_iteration = event.get("iteration", 0)
 
     def write(self, event: str, **fields: Any) -> None:
         if event in _ANNOUNCEMENTS:

@@ -1,31 +1,40 @@
-"""The event log, `LOG_DIR/events.jsonl`. docs/event-log.md describes each event."""
+"""The writer and the reader of `LOG_DIR/events.jsonl`. docs/event-log.md describes each event."""
 
 import json
 import math
 import os
+import sys
 import time
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
+from megatron_ntp.errors import UserError
+
 FORMAT_VERSION = 1
 FILE_NAME = "events.jsonl"
+
+type Event = dict[str, Any]
+"""Not a struct, since a reader has to pass over the events and fields that it does not know."""
 
 
 class EventLog:
     """Appends whole lines, so that the file can be read at any moment."""
 
     def __init__(self, log_dir: Path) -> None:
-        self._fd = os.open(log_dir / FILE_NAME, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o644)
+        self.path = log_dir / FILE_NAME
+        self._fd = os.open(self.path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o644)
         size = os.fstat(self._fd).st_size
         # A writer that died in mid-line must not spoil the next line too.
         self._line_is_open = size > 0 and os.pread(self._fd, 1, size - 1) != b"\n"
 
-    def write(self, event: str, **fields: Any) -> dict[str, Any]:
+    def write(self, event: str, **fields: Any) -> Event:
         record = {"v": FORMAT_VERSION, "time": time.time(), "event": event}
         for name, value in fields.items():
             record[name] = None if isinstance(value, float) and not math.isfinite(value) else value
+        # msgspec would refuse a cause that quotes a file name which is not UTF-8.
         line = b"\n" * self._line_is_open + json.dumps(record).encode() + b"\n"
         self._line_is_open = os.write(self._fd, line) < len(line)
         return record
@@ -34,9 +43,50 @@ class EventLog:
         os.close(self._fd)
 
 
-def read(path: Path) -> Iterator[dict[str, Any]]:
-    """Each whole event. A line that a dying writer cut short is passed over."""
-    with open(path, "rb") as lines:
-        for line in lines:
-            with suppress(ValueError):
-                yield json.loads(line)
+def locate(location: Path) -> Path:
+    """The commands take a log directory, or the file itself."""
+    return location / FILE_NAME if location.is_dir() else location
+
+
+def _parse(line: str) -> Any:
+    try:
+        return msgspec.json.decode(line)
+    except msgspec.DecodeError:
+        # Five times slower, but it also takes the NaN and lone surrogates that Python writes.
+        return json.loads(line)
+
+
+def read(path: Path) -> Iterator[tuple[int, Event]]:
+    """Each event with its line number. Lines that are not JSON are skipped, with one warning."""
+    skipped, has_events = [], False
+    try:
+        with path.open(encoding="utf-8-sig", errors="replace") as lines:
+            for number, line in enumerate(lines, 1):
+                try:
+                    yield number, _parse(line)
+                    has_events = True
+                except (ValueError, RecursionError):
+                    # The last line may be half written. An earlier one was cut as its writer died.
+                    if line.endswith("\n") and line.strip():
+                        skipped.append(number)
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from None
+    if skipped and not has_events:
+        raise UserError(f"{path}:{skipped[0]}: not JSON, and no line of the file is an event")
+    if skipped:
+        warning = f"skipped a line that is not JSON ({len(skipped)} in all)"
+        print(f"{path}:{skipped[0]}: {warning}", file=sys.stderr)
+
+
+def replay(path: Path, observe: Callable[[Event], None]) -> None:
+    """Show `observe` each event in order. One that it cannot use is reported with its line."""
+    for number, event in read(path):
+        try:
+            if event["v"] > FORMAT_VERSION:
+                problem = f"format version {event['v']} needs a newer megatron-ntp"
+                raise UserError(f"{path}:{number}: {problem}")
+            observe(event)
+        except KeyError as error:
+            raise UserError(f"{path}:{number}: the event has no {error}") from None
+        except (TypeError, ValueError, OverflowError) as error:
+            raise UserError(f"{path}:{number}: malformed event: {error}") from None

@@ -1,0 +1,110 @@
+"""What the writer leaves on disk, and what every command makes of a damaged log."""
+
+import json
+import math
+import os
+import stat
+
+import pytest
+from event_samples import event, eventful_run, launch, step
+
+from megatron_ntp.events.journal import Journal
+from megatron_ntp.events.run_log import RunLog
+
+COMMANDS = ("report", "status", "exclude")
+
+
+def lines_of(events):
+    return "".join(json.dumps(record) + "\n" for record in events).encode()
+
+
+def test_a_line_is_format_version_1(tmp_path, monkeypatch):
+    monkeypatch.setattr("time.time", lambda: 1.5)
+    Journal(tmp_path).write("failed", cause="é \udc80", ranks=(1, 2), loss=math.inf)
+    assert (tmp_path / "events.jsonl").read_bytes() == (
+        b'{"v": 1, "time": 1.5, "event": "failed", "cause": "\\u00e9 \\udc80", '
+        b'"ranks": [1, 2], "loss": null}\n'
+    )
+
+
+DAMAGE = {
+    "a byte order mark": lambda log: b"\xef\xbb\xbf" + log,
+    "Windows line ends": lambda log: log.replace(b"\n", b"\r\n"),
+    "blank lines": lambda log: log.replace(b"\n", b"\n \n"),
+    "no last line end": lambda log: log[:-1],
+    "NaN literals": lambda log: log.replace(b'"loss": 2.0', b'"loss": NaN'),
+    "infinite norms": lambda log: log.replace(b'"grad_norm": 1.0', b'"grad_norm": -Infinity'),
+    "a bad byte in a cause": lambda log: log.replace(b"SIGKILL", b"SIG\xff"),
+    "a lone surrogate in a cause": lambda log: log.replace(b"SIGKILL", b"SIG\\udc80"),
+    "a line of zeros": lambda log: log.replace(b"\n", b"\n\0\0\0\n", 1),
+    "a half-written last line": lambda log: log + b'{"v": 1, "time": 17',
+    "unknown fields": lambda log: log.replace(b'"v": 1', b'"v": 1, "site": {"rack": [7]}'),
+    "an unknown event": lambda log: log + lines_of([event("coffee", 20, ranks="all")]),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_harmless_damage_changes_no_answer(cli, write_log, damage):
+    log = write_log(eventful_run())
+    report, path = cli("report", log, "--json"), log / "events.jsonl"
+    path.write_bytes(DAMAGE[damage](path.read_bytes()))
+    assert cli("report", log, "--json") == report
+    assert cli("exclude", log) == "node1\n"
+    (successor := Journal(log)).catch_up()
+    assert (successor.last_iteration, successor.scalars()["ntp/goodput"]) == (5, report["goodput"])
+
+
+def test_a_line_cut_before_a_requeue_is_skipped_and_named(write_log, capsys):
+    log = write_log(launch(), '{"v": 1, "ti')
+    Journal(log).write("finished", iteration=0)
+    assert RunLog(log).ledger.state == "finished"
+    assert "events.jsonl:3: skipped" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+@pytest.mark.parametrize(
+    ("record", "message"),
+    [
+        (event("fault", 3, hosts=["a"], cause=""), "events.jsonl:3: the event has no 'ranks'"),
+        (event("fault", 3, hosts=["a"], cause="", ranks=5), "events.jsonl:3: malformed"),
+        (event("finished", 3) | {"v": 2}, "events.jsonl:3: format version 2"),
+        ([1, 2], "events.jsonl:3: malformed"),
+    ],
+)
+def test_a_bad_event_is_named(cli, write_log, command, record, message):
+    assert message in cli(command, write_log([*launch(), record]), status=2)
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_a_file_that_is_no_log_is_named(cli, tmp_path, write_log, command):
+    assert "No such file" in cli(command, tmp_path, status=2)
+    assert "no line of the file is an event" in cli(command, write_log([], "notes\n"), status=2)
+
+
+def test_only_a_drain_for_a_bad_gpu_excludes_its_host(cli, write_log):
+    drains = [
+        event("drained", 1, ranks=[0], hosts=["asked"], cause=None),
+        event("drained", 2, ranks=[1], hosts=["worn"], cause="row remapping failed"),
+    ]
+    assert cli("exclude", write_log(drains)) == "worn\n"
+
+
+def test_a_successor_outlives_a_log_that_it_cannot_read(write_log, capsys):
+    journal = Journal(write_log([*launch(), step(500, 5), event("finished", 7) | {"v": 2}]))
+    journal.catch_up()
+    assert "events.jsonl:4: format version 2" in capsys.readouterr().err
+    assert journal.last_iteration == 0, "the steps up to 500 would get no line"
+
+
+def test_metrics_are_replaced_whole_and_other_users_can_read_them(tmp_path):
+    journal, path, umask = Journal(tmp_path), tmp_path / "metrics.prom", os.umask(0o022)
+    try:
+        journal.write("job_started")
+        with path.open() as being_scraped:
+            journal.write("fault", ranks=[3], cause="killed")
+            assert "megatron_ntp_faults 0.0\n" in being_scraped.read()
+    finally:
+        os.umask(umask)
+    assert "megatron_ntp_faults 1.0\n" in path.read_text()
+    assert stat.S_IMODE(path.stat().st_mode) == 0o644
+    assert {file.name for file in tmp_path.iterdir()} == {"events.jsonl", "metrics.prom"}
