@@ -1,10 +1,14 @@
 """Goodput while the job runs, for TensorBoard, W&B and Prometheus."""
 
-import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from prometheus_client import write_to_textfile
+from prometheus_client.core import GaugeMetricFamily
+
 from megatron_ntp.events.goodput import TimeLedger
+from megatron_ntp.events.log import Event
 
 # Name -> Prometheus help. All are gauges, since a relaunched job may count from zero again.
 _HELP = {
@@ -25,7 +29,7 @@ class LiveGoodput:
     def __init__(self) -> None:
         self._ledger = TimeLedger()
 
-    def observe(self, event: dict[str, Any]) -> None:
+    def observe(self, event: Event) -> None:
         self._ledger.observe(event)
 
     def _figures(self) -> tuple[dict[str, float], dict[str, float]]:
@@ -43,20 +47,23 @@ class LiveGoodput:
             f"ntp-seconds/{cause}": value for cause, value in seconds.items()
         }
 
-    def write_prometheus(self, path: Path) -> None:
-        """Replace `path` in one step, as node_exporter's textfile collector requires."""
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        """Makes this a Prometheus collector."""
         figures, seconds = self._figures()
-        lines = []
         for name, value in figures.items():
-            lines += [*_header(name, _HELP[name]), f"megatron_ntp_{name} {value!r}"]
-        lines += _header("wall_seconds", "Wall time by cause.")
-        lines += [f'megatron_ntp_wall_seconds{{cause="{c}"}} {s!r}' for c, s in seconds.items()]
-        lines += _header("last_event_timestamp_seconds", "When the job last logged an event.")
-        lines += [f"megatron_ntp_last_event_timestamp_seconds {self._ledger.latest!r}"]
-        partial = path.with_name(f".{path.name}.{os.getpid()}")
-        partial.write_text("\n".join(lines) + "\n")
-        partial.replace(path)
+            yield GaugeMetricFamily(f"megatron_ntp_{name}", _HELP[name], value)
+        wall = GaugeMetricFamily(
+            "megatron_ntp_wall_seconds", "Wall time by cause.", labels=["cause"]
+        )
+        for cause, value in seconds.items():
+            wall.add_metric([cause], value)
+        yield wall
+        yield GaugeMetricFamily(
+            "megatron_ntp_last_event_timestamp_seconds",
+            "When the job last logged an event.",
+            self._ledger.latest,
+        )
 
-
-def _header(name: str, text: str) -> list[str]:
-    return [f"# HELP megatron_ntp_{name} {text}", f"# TYPE megatron_ntp_{name} gauge"]
+    def write_prometheus(self, path: Path) -> None:
+        """Replaces `path` in one step, as node_exporter's textfile collector requires."""
+        write_to_textfile(str(path), self)
