@@ -7,7 +7,7 @@ from typing import Any
 from megatron_ntp.config import Parser
 from megatron_ntp.errors import UserError
 from megatron_ntp.events.run_log import RunLog
-from megatron_ntp.views import page
+from megatron_ntp.views.page import write_page
 from megatron_ntp.views.run_charts import RunCharts
 from megatron_ntp.views.tables import Table, duration, render
 
@@ -47,15 +47,15 @@ def _faults(log: RunLog, last: int) -> Table:
 
 def _write_html(path: Path, log: RunLog, summary: dict[str, Any]) -> None:
     charts = RunCharts(log)
-    faults = page.table(_faults(log, len(log.faults)), text_columns=5)
-    sections = {
-        "Where the time went": page.table(_causes(summary)),
-        "Loss": charts.loss(),
-        "TP degree of each group": charts.degrees(),
-        "Faults": faults if log.faults else page.paragraph("None."),
-    }
-    page.write_page(
-        path, f"Goodput of {log.path.resolve().parent.name}", _headline(summary), sections
+    write_page(
+        path,
+        "report.html",
+        job=log.path.resolve().parent.name,
+        headline=_headline(summary),
+        causes=_causes(summary),
+        loss=charts.loss(),
+        degrees=charts.degrees(),
+        faults=_faults(log, len(log.faults)),
     )
 
 

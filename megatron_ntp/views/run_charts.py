@@ -3,19 +3,11 @@
 import numpy as np
 
 from megatron_ntp.events.run_log import RunLog
-from megatron_ntp.views.page import COLOURS, Axis, Chart, legend, paragraph
+from megatron_ntp.views.chart import COLOURS, Axis, Chart, envelope
 from megatron_ntp.views.tables import time_unit
 
-_POINTS = 800
 _LABELLED_ROWS = 32
 _WHOLE, _DROPPED, _FAULT = "#cfe5d9", "#444444", "#d55e00"
-
-
-def envelope(x: np.ndarray, y: np.ndarray) -> list[tuple[float, float]]:
-    """Each pixel's lowest and highest point, so that a long curve keeps its spikes."""
-    pieces = np.array_split(np.arange(len(y)), min(_POINTS, len(y)))
-    kept = sorted({i for piece in pieces for i in piece[[y[piece].argmin(), y[piece].argmax()]]})
-    return list(zip(x[kept].tolist(), y[kept].tolist(), strict=True))
 
 
 class RunCharts:
@@ -27,11 +19,11 @@ class RunCharts:
     def _x(self, time: float) -> float:
         return (time - self._start) / self._unit
 
-    def loss(self) -> str:
+    def loss(self) -> Chart | None:
         losses, times = np.array(self._log.losses), np.array(self._log.step_times)
         finite = np.isfinite(losses)
         if not finite.any():
-            return paragraph("No step has committed a finite loss.")
+            return None
         low, high = losses[finite].min(), losses[finite].max()
         chart = Chart(self._axis, Axis("loss", low, high))
         for fault in self._log.faults:
@@ -39,7 +31,8 @@ class RunCharts:
             chart.line([(x, low), (x, high)], _FAULT, f"ranks {fault.ranks}: {fault.cause}")
         curve = envelope((times[finite] - self._start) / self._unit, losses[finite])
         chart.line(curve, COLOURS[0], "loss")
-        return chart.svg() + legend({"loss": COLOURS[0], "fault": _FAULT})
+        chart.legend = {"loss": COLOURS[0], "fault": _FAULT}
+        return chart
 
     def _spans(self) -> list[tuple[int, int, float, float]]:
         """Group, degree, start and end of each stretch that a group spent below full degree."""
@@ -51,10 +44,10 @@ class RunCharts:
             since |= dict.fromkeys(degraded - set(since), change.time)
         return spans + [(*key, start, self._log.ledger.latest) for key, start in since.items()]
 
-    def degrees(self) -> str:
+    def degrees(self) -> Chart | None:
         tp, groups = self._log.ledger.tp, max(len(c.tp_sizes) for c in self._log.layouts)
         if not groups:
-            return paragraph("The job has no layout yet.")
+            return None
         chart = Chart(self._axis, Axis("", -groups, 0), min(24 * groups, 640))
         gap = 0.06 if groups <= _LABELLED_ROWS else 0
         for group in range(0, groups, -(-groups // _LABELLED_ROWS)):
@@ -70,4 +63,5 @@ class RunCharts:
             name = f"TP{size}" if size else "dropped"
             row = (-group - 1 + gap, -group - gap)
             chart.box((self._x(start), self._x(end)), row, colours[name], f"group {group}: {name}")
-        return chart.svg() + legend(colours)
+        chart.legend = colours
+        return chart

@@ -6,9 +6,8 @@ from typing import Any
 from megatron_ntp.estimate.failures.damage import History
 from megatron_ntp.estimate.failures.strategies import STRATEGIES
 from megatron_ntp.units import DAY
-from megatron_ntp.views import page
-from megatron_ntp.views.page import COLOURS, Axis, Chart
-from megatron_ntp.views.run_charts import envelope
+from megatron_ntp.views.chart import COLOURS, Axis, Chart, envelope
+from megatron_ntp.views.page import write_page
 from megatron_ntp.views.tables import Table, duration, render, time_unit
 
 type Result = dict[str, Any]
@@ -64,17 +63,17 @@ def terminal(result: Result) -> str:
     return "\n\n".join([_headline(result), *tables, "\n".join(result["notes"])])
 
 
-def _goodput_chart(result: Result) -> str:
+def _goodput_chart(result: Result) -> Chart:
     chart = Chart(Axis("goodput (%)", 0, 100), Axis("", -len(STRATEGIES), 0), 170)
     for i, (name, row) in enumerate(result["strategies"].items()):
         tip = f"{name}: {row['goodput']:.1%}"
         chart.row_label(-i - 0.5, name)
         chart.box((0, 100 * row["goodput"]), (-i - 0.85, -i - 0.15), _COLOURS[name], tip)
         chart.line([(100 * end, -i - 0.5) for end in row["goodput_interval"]], "#000", "95%")
-    return chart.svg()
+    return chart
 
 
-def _loss_chart(snapshots: list[Result]) -> str:
+def _loss_chart(snapshots: list[Result]) -> Chart:
     curves = {
         name: [(0, 0)]
         + [(100 * s["share_down"], 100 * s["throughput_lost"][name]) for s in snapshots]
@@ -84,22 +83,28 @@ def _loss_chart(snapshots: list[Result]) -> str:
     chart = Chart(Axis("GPUs down (%)", 0, right), Axis("lost (%)", 0, top))
     for name, curve in curves.items():
         chart.line(curve, _COLOURS[name], name)
-    return chart.svg() + page.legend({name: _COLOURS[name] for name in curves})
+        chart.legend[name] = _COLOURS[name]
+    return chart
 
 
-def _down_chart(history: History) -> str:
+def _down_chart(history: History) -> Chart:
     unit, size = time_unit(history.times[-1])
     times, down = history.times.repeat(2)[1:-1] / size, history.gpus_down.repeat(2)
     chart = Chart(Axis(f"time ({unit})", 0, times[-1]), Axis("GPUs down", 0, max(1, down.max())))
     chart.line(envelope(times, down), COLOURS[0], "GPUs down")
-    return chart.svg()
+    return chart
 
 
 def write_html(path: Path, result: Result, history: History) -> None:
-    sections = {title: page.table(table) for title, table in _tables(result).items()}
-    sections["Strategies"] += _goodput_chart(result)
+    charts = {"Strategies": _goodput_chart(result)}
     if result["snapshots"]:
-        sections[_SNAPSHOTS] += _loss_chart(result["snapshots"])
-    sections["The first run"] = _down_chart(history)
-    sections["Notes"] = "".join(map(page.paragraph, result["notes"]))
-    page.write_page(path, "Recovery strategies", _headline(result), sections)
+        charts[_SNAPSHOTS] = _loss_chart(result["snapshots"])
+    write_page(
+        path,
+        "simulation.html",
+        headline=_headline(result),
+        tables=_tables(result),
+        charts=charts,
+        first_run=_down_chart(history),
+        notes=result["notes"],
+    )

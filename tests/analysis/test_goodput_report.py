@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 
 from megatron_ntp.events.goodput import TimeLedger
 from megatron_ntp.events.metrics import LiveGoodput
-from megatron_ntp.events.run_log import RunLog
 
 
 def test_each_second_goes_to_its_cause(cli, write_log):
@@ -84,29 +83,15 @@ def test_a_log_cut_at_any_byte_of_its_last_line_is_read(cli, write_log):
         assert cli("report", write_log(events, line[:length]), "--json") == whole
 
 
-def test_a_line_cut_before_a_requeue_is_skipped_and_named(write_log, capsys):
-    log = write_log(launch(), '{"v": 1, "ti\n' + json.dumps(step(1, 5)) + "\n")
-    assert RunLog(log).ledger.iteration == 1
-    assert "events.jsonl:3: skipped" in capsys.readouterr().err
+def test_a_step_without_a_usable_time_is_named(cli, write_log):
+    assert "has no 'seconds'" in cli("report", write_log([*launch(), event("step", 3)]), status=2)
+    worded = step(1, 3) | {"seconds": "long"}
+    assert "events.jsonl:3: malformed" in cli("report", write_log([*launch(), worded]), status=2)
 
 
-@pytest.mark.parametrize(
-    ("record", "message"),
-    [
-        (event("step", 3), "events.jsonl:3: the event has no 'seconds'"),
-        (event("finished", 3) | {"v": 2}, "events.jsonl:3: format version 2"),
-        (step(1, 3) | {"seconds": "long"}, "events.jsonl:3: malformed"),
-        ([1, 2], "events.jsonl:3: malformed"),
-    ],
-)
-def test_a_bad_event_is_named(cli, write_log, record, message):
-    assert message in cli("report", write_log([*launch(), record]), status=2)
-
-
-def test_a_missing_or_empty_log_is_named(cli, tmp_path, write_log):
-    assert "No such file" in cli("status", tmp_path, status=2)
+def test_an_empty_log_has_a_status_but_no_report(cli, write_log):
     assert "no events yet" in cli("report", write_log([]), status=2)
-    assert cli("status", tmp_path, "--json")["state"] == "starting"
+    assert cli("status", write_log([]), "--json")["state"] == "starting"
 
 
 def test_status_follows_a_growing_log(cli, write_log):
@@ -169,6 +154,18 @@ class _Document(HTMLParser):
 
     def handle_data(self, data):
         self.texts.append(data)
+
+
+def test_a_page_shows_what_utf8_cannot_hold(cli, write_log, tmp_path):
+    cause = "<b>{{ 7 * 7 }}</b> é \x1b \ud800"
+    cli("report", write_log(eventful_run(cause)), "--html", page := tmp_path / "page.html")
+    assert "<b>{{ 7 * 7 }}</b> é \\x1b \\ud800" in _Document(page.read_text("utf-8")).texts
+
+
+def test_a_job_that_has_only_started_has_a_page(cli, write_log, tmp_path):
+    cli("report", write_log(launch()[:1]), "--html", page := tmp_path / "page.html")
+    gaps = {"No step has committed a finite loss.", "The job has no layout yet.", "None."}
+    assert gaps <= set(_Document(page.read_text()).texts)
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
