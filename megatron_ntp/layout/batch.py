@@ -56,7 +56,7 @@ class Share(NamedTuple):
 
 
 def share_of(counts: Sequence[int], team: int, dp_size: int, dp_rank: int, quantum: int) -> Share:
-    """`counts` are the teams'; this team has `readers` data-parallel ranks."""
+    """`counts` are the teams'; this team has `dp_size` data-parallel ranks."""
     start, stop = even_span(counts[team], dp_size, dp_rank)
     rounds = -(-counts[team] // (dp_size * quantum)) * quantum
     return Share(sum(counts[:team]) + start, stop - start, rounds, sum(counts))

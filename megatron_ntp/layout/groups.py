@@ -1,4 +1,4 @@
-"""Process groups for a guest whose TP groups differ in size."""
+"""Process groups for a degraded team whose TP groups differ in size."""
 
 from collections import defaultdict
 from collections.abc import Sequence

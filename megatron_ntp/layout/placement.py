@@ -1,9 +1,9 @@
-"""From the ranks that are up to hosts, guests and idle ranks."""
+"""Arranges the live ranks into healthy teams, degraded teams and idle ranks."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, batched, pairwise, product, zip_longest
+from itertools import accumulate, batched, pairwise, product
 
 type Replica = tuple[tuple[int, ...], ...]
 """The launch ranks of one pipeline: a TP group for each stage."""
@@ -46,15 +46,15 @@ class Topology:
 
 @dataclass(frozen=True)
 class Layout:
-    """Hosts run a stock Megatron job together. Each damaged team is a guest, on its own."""
+    """The healthy teams run one stock Megatron job. Each degraded team is a world of its own."""
 
     healthy: tuple[Replica, ...]
     degraded: tuple[Replica, ...]
     tp_sizes: tuple[int, ...]
     team: int
-    """Pipelines in each team of hosts."""
+    """Pipelines in each healthy team."""
     degraded_sizes: tuple[int, ...]
-    """Pipelines in each team of guests."""
+    """Pipelines in each degraded team."""
 
     @property
     def healthy_teams(self) -> list[Team]:
@@ -77,7 +77,7 @@ class Layout:
 
     @property
     def degrees(self) -> list[int]:
-        """The TP degree of each replica, hosts first."""
+        """The TP degree of each replica, the healthy ones first."""
         return [len(replica[0]) for replica in self.healthy + self.degraded]
 
     @property
@@ -96,16 +96,6 @@ def world_of(replicas: Sequence[Replica]) -> list[int]:
 
 def ranks_in_stage(replicas: Sequence[Replica], stage: int) -> list[int]:
     return [rank for replica in replicas for rank in replica[stage]]
-
-
-def damaged_degrees(sizes_by_stage: Iterable[Iterable[int]], tp: int, min_tp: int = 1) -> list[int]:
-    """Degrees of the damaged replicas, worst first; 0 for one that is dropped.
-
-    `sizes_by_stage` gives the live ranks of each stage's damaged groups. Pairing the worst
-    groups of all stages confines the damage to as few replicas as possible.
-    """
-    ranked = zip_longest(*(sorted(sizes) for sizes in sizes_by_stage), fillvalue=tp)
-    return [degree if (degree := min(sizes)) >= min_tp else 0 for sizes in ranked]
 
 
 class _Groups:
@@ -139,7 +129,7 @@ class _Groups:
         return [group for team in teams for peers in team for group in peers]
 
     def make_one_team_whole(self, stage: int) -> None:
-        """Hosts are needed, so the best team trades groups with the worst, or else takes ranks."""
+        """One team must be healthy, so the best trades groups with the worst, or takes ranks."""
         order, size, tp = self.stage(stage), self.topology.team, self.topology.tp
         for index in (index for index in range(size) if len(self.members[order[index]]) < tp):
             others = range(len(order) - 1, size - 1, -1)

@@ -1,4 +1,4 @@
-"""Which host owns which elements of a pipeline stage, and which of them a guest rank trades."""
+"""Which healthy rank owns which elements of a stage, and which of them a degraded rank trades."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,19 +9,19 @@ from megatron_ntp.layout.transfers import Box, Holding, shared_boxes, tp_rank_sp
 
 
 class Owner(NamedTuple):
-    """A holder of one parameter: its data-parallel rank, and its TP rank or lane."""
+    """A holder of one parameter: its data-parallel rank, and its TP rank."""
 
     replica: int
     tp_rank: int
 
 
 class Grid(NamedTuple):
-    """The hosts that hold a parameter. A *seat* numbers a stage's hosts in Megatron's order."""
+    """The healthy ranks that hold a parameter, by `group_rank`: Megatron's order within a stage."""
 
     tp_ranks: int
     replicas: int
     step: int
-    """Seats from one replica to the next. More than `lanes`, where ranks hold other experts."""
+    """Group ranks from one replica to the next. Above `tp_ranks` if others hold other experts."""
     first: int = 0
 
     def group_rank(self, owner: Owner) -> int:
@@ -43,25 +43,33 @@ class ParamInfo(NamedTuple):
     """Replicated, but each TP rank computes only a part of its gradient."""
     bucket: int
     flat: Span
-    """Where one lane's share lies in its bucket."""
+    """Where one TP rank's share lies in its bucket."""
     grid: Grid
     is_expert: bool = False
-    """One rank of a guest holds it whole, and the others not at all."""
+    """One rank of a degraded team holds it whole, and the others not at all."""
 
 
 class Route(NamedTuple):
-    """Elements that one host and one guest rank exchange, as offsets into the parameter."""
+    """Elements that a healthy and a degraded rank exchange, as offsets into the parameter."""
 
     owner: Owner
-    host: Box
-    guest: Box
+    healthy: Box
+    degraded: Box
+
+    @property
+    def host(self) -> Box:
+        return self.healthy
+
+    @property
+    def guest(self) -> Box:
+        return self.degraded
 
 
 @dataclass(frozen=True)
 class StageShards:
-    """The hosts' parameters in one stage, in the order in which backward finishes them.
+    """The healthy ranks' parameters in one stage, in the order in which backward finishes them.
 
-    Each bucket is cut into one shard for each host replica, as the distributed optimizer cuts it.
+    As in the distributed optimizer, each bucket is cut into one shard for each healthy replica.
     """
 
     group_size: int
@@ -78,7 +86,7 @@ class StageShards:
         return vars(self)
 
     def owned_by(self, group_rank: int) -> Iterator[tuple[ParamInfo, Span]]:
-        """Each parameter of which a host owns a part, with that part."""
+        """Each parameter of which a healthy rank owns a part, with that part."""
         for param in self.params:
             if owner := param.grid.owner_at(group_rank):
                 start, stop = self.window(param, owner.replica)
@@ -86,7 +94,7 @@ class StageShards:
                     yield param, (start, stop)
 
     def window(self, param: ParamInfo, replica: int) -> Span:
-        """The flat range of a lane's share that `replica` owns; it may be empty."""
+        """The flat range of a TP rank's share that `replica` owns; it may be empty."""
         size, replicas = self.bucket_sizes[param.bucket], param.grid.replicas
         shard = size // replicas
         # Plain DDP does not pad its buckets, so the last owner takes what is left over.
@@ -111,24 +119,23 @@ class StageShards:
         return Holding(param.shape, param.dim, spans, window)
 
     def parameter_tp_ranks(self, param: ParamInfo, rank: int) -> Sequence[int]:
-        """The lanes from which a TP rank of some other layout gets a parameter."""
+        """The healthy TP ranks from which `rank`, of a group of any degree, gets a parameter."""
         return [rank % param.grid.tp_ranks] if param.dim is None else range(param.grid.tp_ranks)
 
     def gradient_tp_ranks(self, param: ParamInfo, rank: int, degree: int) -> Sequence[int]:
-        """The lanes to which a rank of a guest at TP `degree` sends its gradient."""
+        """The healthy TP ranks to which `rank`, of a group of `degree`, sends its gradient."""
         tp_ranks = param.grid.tp_ranks
         if param.dim is not None:
             return range(tp_ranks)
         if param.is_summed_over_tp:
-            return [rank % tp_ranks]  # every part, once: the hosts add up their lanes afterwards
-        return (
-            range(tp_ranks) if param.is_expert else range(rank, tp_ranks, degree)
-        )  # one copy for each
+            return [rank % tp_ranks]  # Each part goes once, as the healthy group then sums them.
+        # Each healthy rank gets one copy.
+        return range(tp_ranks) if param.is_expert else range(rank, tp_ranks, degree)
 
     def overlaps(
         self, param: ParamInfo, other: Holding, tp_ranks: Sequence[int], only: Owner | None = None
     ) -> Iterator[tuple[Owner, list[tuple[Box, Box]]]]:
-        """Each owner in `lanes` that shares elements with `other`: its boxes, then the other's."""
+        """Each owner in `tp_ranks` that shares elements with `other`, and the boxes of both."""
         replicas: Sequence[int] = self.owning_replicas(param)
         if only:
             tp_ranks = [only.tp_rank] if only.tp_rank in tp_ranks else []
@@ -147,19 +154,21 @@ class StageShards:
         tp_ranks: Sequence[int],
         only: Owner | None = None,
     ) -> Iterator[Route]:
-        """What a guest rank trades with `lanes`. It has `guest_spans` of a split parameter."""
+        """What a degraded rank, which holds `degraded_spans` if split, trades with `tp_ranks`."""
         if param.is_expert:
             degraded_spans = [(0, param.shape[param.dim or 0])]
         elif (param.dim is None) != (degraded_spans is None):
-            raise ValueError(f"hosts and guest disagree on whether {param.name} is split")
-        guest = Holding(param.shape, param.dim or 0, degraded_spans or [(0, param.shape[0])])
-        for owner, boxes in self.overlaps(param, guest, tp_ranks, only):
+            raise ValueError(
+                f"healthy and degraded ranks disagree on whether {param.name} is split"
+            )
+        degraded = Holding(param.shape, param.dim or 0, degraded_spans or [(0, param.shape[0])])
+        for owner, boxes in self.overlaps(param, degraded, tp_ranks, only):
             skipped = self.window(param, owner.replica)[0]
-            for host, theirs in boxes:
-                yield Route(owner, host._replace(offset=host.offset + skipped), theirs)
+            for owned, theirs in boxes:
+                yield Route(owner, owned._replace(offset=owned.offset + skipped), theirs)
 
     def rounds(self, limit: int) -> list[list[ParamInfo]]:
-        """The parameters in runs of at most `limit` elements a lane, none across a bucket."""
+        """The parameters in runs of at most `limit` elements a TP rank, none across a bucket."""
         runs: list[list[ParamInfo]] = []
         for param in self.params:
             first = runs[-1][0] if runs else None

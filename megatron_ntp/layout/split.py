@@ -28,7 +28,7 @@ def ffn_span(width: int, degree: int, rank: int, is_fp8: bool = False) -> Span:
     """A rank's FFN columns. The surplus goes to the last ranks, as the first have more heads."""
     if degree > width:
         raise ValueError(f"cannot split {width} FFN columns over {degree} ranks")
-    # fp8 has no kernels for other widths. Hosts have such widths, so there is a unit for each rank.
+    # fp8 has kernels for no other widths. Healthy ranks have such widths, so each rank gets a unit.
     unit = gcd(width, TENSOR_CORE_WIDTH) if is_fp8 else _alignment(width, degree)
     start, stop = even_span(width // unit, degree, degree - 1 - rank)
     return width - stop * unit, width - start * unit

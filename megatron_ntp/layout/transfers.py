@@ -1,6 +1,6 @@
 """Which elements two holders of one parameter have in common, and where each keeps them.
 
-One planner serves the bridge (host shard <-> guest) and recovery (old shard -> new shard).
+One planner serves resharding (healthy <-> degraded rank) and recovery (old -> new shard).
 Every parameter is seen as a matrix, split along one dimension.
 """
 

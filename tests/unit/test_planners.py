@@ -89,7 +89,7 @@ def test_more_ranks_than_heads_is_an_error():
 
 @st.composite
 def stages(draw, tp, dim, units):
-    """One parameter somewhere in one bucket, over a random number of hosts."""
+    """One parameter somewhere in one bucket, over a random number of healthy replicas."""
     stride, other = draw(st.integers(1, 2)), draw(st.integers(1, 5))
     size = units * stride
     shape = (other, size) if dim == 1 else (size, other)
@@ -101,9 +101,9 @@ def stages(draw, tp, dim, units):
 
 
 @given(st.data(), st.integers(2, 8), st.sampled_from([None, 0, 1]), st.integers(1, 3))
-def test_bridge_routes_cover_each_element_as_often_as_they_must(data, tp, dim, per_tp_rank):
-    shards = data.draw(stages(tp, dim, tp * per_tp_rank))
-    param, degree, width = shards.params[0], data.draw(st.integers(1, tp - 1)), tp * per_tp_rank
+def test_reshard_routes_cover_each_element_as_often_as_they_must(data, tp, dim, units_per_rank):
+    shards = data.draw(stages(tp, dim, tp * units_per_rank))
+    param, degree, width = shards.params[0], data.draw(st.integers(1, tp - 1)), tp * units_per_rank
     received = Counter()
     for rank in range(degree):
         start, stop = split.even_span(width, degree, rank)
@@ -111,26 +111,28 @@ def test_bridge_routes_cover_each_element_as_often_as_they_must(data, tp, dim, p
         spans = None if dim is None else spans
         mine = elements(Holding(param.shape, dim or 0, spans or [(0, param.shape[0])]))
         pulled = list(shards.routes(param, spans, shards.parameter_tp_ranks(param, rank)))
-        assert sorted(p for r in pulled for p in positions(r.guest)) == list(range(len(mine)))
+        assert sorted(p for r in pulled for p in positions(r.degraded)) == list(range(len(mine)))
         tp_ranks = shards.gradient_tp_ranks(param, rank, degree)
         pushed = list(shards.routes(param, spans, tp_ranks))
         for route in pulled + pushed:
-            tp_rank = elements(shards.holding(param, route.owner.tp_rank))
-            assert list(tp_rank[positions(route.host)]) == list(mine[positions(route.guest)])
-            assert set(positions(route.host)) <= set(range(*shards.window(param, route.owner[0])))
+            owned = elements(shards.holding(param, route.owner.tp_rank))
+            assert list(owned[positions(route.healthy)]) == list(mine[positions(route.degraded)])
+            assert set(positions(route.healthy)) <= set(
+                range(*shards.window(param, route.owner[0]))
+            )
         for owner in map(Owner._make, product(range(param.grid.replicas), range(tp))):
             seen_by_healthy = list(shards.routes(param, spans, tp_ranks, only=owner))
             assert seen_by_healthy == [route for route in pushed if route.owner == owner]
         for route in pushed:
             is_partial = dim is None and param.is_summed_over_tp
             place_of = rank if is_partial else route.owner.tp_rank
-            received.update((place_of, p) for p in positions(route.host))
+            received.update((place_of, p) for p in positions(route.healthy))
     places = degree if dim is None and param.is_summed_over_tp else tp
     assert received == Counter(product(range(places), range(param.flat[1] - param.flat[0])))
 
 
 @given(st.data(), st.sampled_from([1, 2, 4]), st.sampled_from([1, 2, 4]), st.integers(1, 4))
-def test_a_new_layout_of_hosts_gets_each_element_once(data, old_tp, new_tp, new_dp):
+def test_a_new_healthy_layout_gets_each_element_once(data, old_tp, new_tp, new_dp):
     old = data.draw(stages(old_tp, data.draw(st.sampled_from([None, 0, 1])), 8))
     before = old.params[0]
     numel = (before.flat[1] - before.flat[0]) * (old_tp if before.dim is not None else new_tp)
@@ -146,7 +148,7 @@ def test_a_new_layout_of_hosts_gets_each_element_once(data, old_tp, new_tp, new_
         assert sorted(filled) == list(enumerate(elements(mine)))
 
 
-def test_a_gated_matrix_is_two_ranges_in_each_lane():
+def test_a_gated_matrix_is_two_ranges_on_each_tp_rank():
     assert tp_rank_spans(16, 2, 4, 1) == [(2, 4), (10, 12)]
 
 
@@ -186,7 +188,7 @@ def test_placement_uses_live_ranks_once_and_keeps_groups_in_their_domains(data, 
     assert not missing & set(active)
     assert tp % layout.healthy_degree == 0
     assert all(
-        topology.min_tp <= len(guest[0]) < layout.healthy_degree for guest in layout.degraded
+        topology.min_tp <= len(replica[0]) < layout.healthy_degree for replica in layout.degraded
     )
     for replica in layout.healthy + layout.degraded:
         assert len({len(group) for group in replica}) == 1
@@ -241,7 +243,7 @@ def test_the_ladder_for_teams(options, missing, healthy, degraded):
 
 
 @given(st.data(), st.sampled_from([1, 2, 4]), st.integers(1, 2), st.integers(1, 2))
-def test_teams_use_live_ranks_once_and_hosts_are_regular(data, tp, pp, cp):
+def test_teams_use_live_ranks_once_and_healthy_ones_are_regular(data, tp, pp, cp):
     team, teams = cp * data.draw(st.sampled_from([1, 2, 4])), data.draw(st.integers(1, 3))
     sizes = [size for size in range(cp, team, cp) if team % size == 0]
     topology = Topology(tp=tp, pp=pp, dp=team * teams, cp=cp, team=team, fallback_teams=sizes)

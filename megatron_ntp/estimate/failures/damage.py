@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import lru_cache
 from itertools import compress, count
 from operator import ne
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from megatron_ntp.estimate.failures.outages import Outage
-from megatron_ntp.layout.placement import Team, Topology, damaged_degrees, place
+from megatron_ntp.layout.placement import Team, Topology, place
 
 type Degrees = tuple[int, ...]
 """Of a team's live replicas, narrowest first."""
@@ -22,7 +22,7 @@ class Damage(NamedTuple):
     healthy: int
     healthy_degrees: Degrees
     degraded: frozenset[tuple[Degrees, int]]
-    """Each kind of guest, and how many there are of it."""
+    """Each kind of degraded team, and how many there are of it."""
 
 
 def placed(topology: Topology, missing: Collection[int]) -> Damage:
@@ -35,6 +35,23 @@ def placed(topology: Topology, missing: Collection[int]) -> Damage:
         return Damage(0, (), frozenset())
     degraded = frozenset(Counter(map(degrees, layout.degraded_teams)).items())
     return Damage(len(layout.healthy_teams), degrees(layout.healthy_teams[0]), degraded)
+
+
+@lru_cache(maxsize=4096)
+def _degrees_left(tp: int, replicas: int, stages: frozenset[tuple[int, ...]]) -> Degrees:
+    """What placement makes of one team, given the sizes of each stage's damaged groups.
+
+    Stages that are damaged alike count as one, so few cases ever come up. A whole team stands
+    beside the damaged one, which therefore neither takes ranks nor falls back.
+    """
+    topology = Topology(tp=tp, pp=len(stages), dp=2 * replicas, team=replicas)
+    missing = {
+        (stage * topology.dp + group) * tp + tp_rank
+        for stage, sizes in enumerate(stages)
+        for group, size in enumerate(sizes)
+        for tp_rank in range(size, tp)
+    }
+    return next((degrees for degrees, _ in placed(topology, missing).degraded), ())
 
 
 class _Ranking:
@@ -80,7 +97,6 @@ class Cluster:
         # The damaged teams once their stages are joined: by place, and counted.
         self._joined: dict[int, Degrees] = {}
         self._degraded: Counter[Degrees] = Counter()
-        self._degrees = cache(self._live_degrees)
         self._alone: dict[Degrees, Damage] = {}
 
     def _damaged_replicas(self, groups: dict[int, int]) -> tuple[int, ...]:
@@ -88,10 +104,6 @@ class Cluster:
             # The narrowest of each set of context peers comes last, and so stays.
             groups = {g // cp: groups[g] for g in sorted(groups, key=lambda g: -groups[g])}
         return tuple(sorted(groups.values()))
-
-    def _live_degrees(self, *stages: tuple[int, ...]) -> Degrees:
-        damaged = damaged_degrees(stages, self._topology.tp)
-        return (*filter(None, damaged), *self._whole[len(damaged) :])
 
     def _join(self, at: int) -> None:
         if self._repack:
@@ -105,7 +117,8 @@ class Cluster:
             if not self._degraded[old]:
                 self._degraded.pop(old)
         if stages:
-            self._joined[at] = new = self._degrees(*stages)
+            tp, replicas = self._topology.tp, len(self._whole)
+            self._joined[at] = new = _degrees_left(tp, replicas, frozenset(stages))
             if new:
                 self._degraded[new] += 1
 
