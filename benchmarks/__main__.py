@@ -17,7 +17,18 @@ from benchmarks.figures import Result, table
 from benchmarks.strategies import BASELINES
 from megatron_ntp.config import at_least
 
-SECTIONS = ("idle", "healthy", "guest", "goodput", "blend", "moe", "planning", "scaling", "trace")
+SECTIONS = (
+    "idle",
+    "healthy",
+    "degraded",
+    "goodput",
+    "blend",
+    "moe",
+    "planning",
+    "scaling",
+    "trace",
+)
+ALIASES = {"guest": "degraded"}
 
 
 def parse() -> argparse.Namespace:
@@ -35,6 +46,7 @@ def parse() -> argparse.Namespace:
     add("--baselines", nargs="+", choices=BASELINES, default=BASELINES, help="for `goodput`")
     add("--torchft", type=Path, metavar="DIR", help="where `pip install --target` put torchft")
     options = parser.parse_args()
+    options.sections = [ALIASES.get(name, name) for name in options.sections]
     if unknown := set(options.sections) - set(SECTIONS):
         parser.error(f"no section is called {', '.join(sorted(unknown))}")
     if not shutil.which("ss"):

@@ -63,7 +63,7 @@ def _spans(tp_rank: int, degree: int) -> dict[str, list[split.Span]]:
 
 
 def _routes(shards: StageShards, tp_rank: int, degree: int, group_rank: int | None) -> list:
-    """Both ways between one guest rank and the host in `seat`, or all hosts."""
+    """Both ways between one degraded rank and the healthy one at `group_rank`, or all of them."""
     routes, spans = [], _spans(tp_rank, degree)
     for param in (param for run in shards.rounds(ROUND_ELEMENTS) for param in run):
         owner = None if group_rank is None else param.grid.owner_at(group_rank)
@@ -82,21 +82,21 @@ def plan(role: str, seed: int) -> dict[str, float]:
     topology = Topology(tp=TP, pp=PP, dp=DP, domains=[rank // TP for rank in range(ranks)])
     layout = place(topology, missing)
     batch.deal(MICROBATCHES * DP, [degree / TP for degree in layout.degrees])
-    shards, degrees = _shards(len(layout.hosts)), layout.degrees[len(layout.hosts) :]
-    if role == "host":
+    shards, degrees = _shards(len(layout.healthy)), layout.degrees[len(layout.healthy) :]
+    if role == "healthy":
         group_rank = chance.randrange(shards.group_size)
         routes = [
-            r
-            for d in degrees
-            for tp_rank in range(d)
-            for r in _routes(shards, tp_rank, d, group_rank)
+            route
+            for degree in degrees
+            for tp_rank in range(degree)
+            for route in _routes(shards, tp_rank, degree, group_rank)
         ]
     else:
         routes = _routes(shards, chance.randrange(degrees[-1]), degrees[-1], None)
     return {
         "seconds": time.process_time() - started,
         "peak_bytes": memory_bytes(os.getpid(), "VmHWM"),
-        "guests": len(degrees),
+        "teams": len(degrees),
         "routes": len(routes),
     }
 

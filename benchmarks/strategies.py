@@ -50,9 +50,9 @@ class Launched(Strategy):
     ) -> None:
         super().__init__(directory, workload)
         self.gpus += spares
-        nodes = next(n for n in range(2, self.gpus + 1) if self.gpus % n == 0)
+        agents = next(n for n in range(2, self.gpus + 1) if self.gpus % n == 0)
         flags = f"{workload.flags()} {flags}" + (f" --ntp-spares {spares}" if spares else "")
-        job = TimedJob(directory, flags, ranks=self.gpus, nodes=nodes, **options)
+        job = TimedJob(directory, flags, ranks=self.gpus, nodes=agents, **options)
         self._job = self.enter_context(job)
 
     def repair(self, rank: int) -> None:

@@ -62,7 +62,7 @@ class TimedJob(WarmJob):
         super().__init__(directory, flags, ranks=ranks, nodes=nodes, launch=launch, env=env)
 
     def all_processes(self) -> list[psutil.Process]:
-        return [process for node in range(len(self.agents)) for process in self.processes(node)]
+        return [process for agent in range(len(self.agents)) for process in self.processes(agent)]
 
     def rank_pids(self) -> dict[int, int]:
         return {event["rank"]: event["pid"] for event in self.events("rank_started")}

@@ -18,7 +18,7 @@ from benchmarks.timed_job import TimedJob
 from benchmarks.workloads import Workload
 
 WARM_UP_STEPS = 2
-"""The mirror allocates a generation in each of the first two."""
+"""The mirror allocates a slot in each of the first two."""
 _STEP_TIMEOUT = 300
 _SLICE_SECONDS = 0.3
 """Shorter than the machine's drift, and long beside the cost of stopping a job."""
@@ -52,7 +52,8 @@ class GatedJob(TimedJob):
         self._gate = socket.socket(socket.AF_UNIX)
         self._gate.bind(gate := str(directory / "gate"))
         self._gate.listen(256)
-        self._hosts: list[socket.socket] = []
+        self._waiting: list[socket.socket] = []
+        """A connection from each healthy rank. The degraded ones wait for those ranks."""
         self._step = 1
         self.turns: list[Turn] = []
         super().__init__(directory, flags, gate=gate, **options)
@@ -62,11 +63,11 @@ class GatedJob(TimedJob):
             raise RuntimeError(f"{self.log_dir.name} ended or stalled:\n{self.stderr[-4000:]}")
 
     def warm_up(self) -> None:
-        hosts = 1
-        while len(self._hosts) < hosts:
+        expected = 1
+        while len(self._waiting) < expected:
             if select.select([self._gate], [], [], 1)[0]:
-                self._hosts.append(host := self._gate.accept()[0])
-                hosts = host.recv(1)[0]
+                self._waiting.append(connection := self._gate.accept()[0])
+                expected = connection.recv(1)[0]
             self._require_progress(time.time() - self.launched)
         self.freeze()
         for _ in range(WARM_UP_STEPS - 1):
@@ -82,17 +83,17 @@ class GatedJob(TimedJob):
         ranks, pids = self.rank_pids(), [process.pid for process in self._frozen]
         cpu = {pid: counters.cpu_seconds(pid) for pid in pids}
         thread = {pid: counters.main_thread_seconds(pid) for pid in pids}
-        for host in self._hosts:
-            host.sendall(b".")
-        running, wall = set(self._hosts), 0.0
+        for connection in self._waiting:
+            connection.sendall(b".")
+        running, wall = set(self._waiting), 0.0
         while running:
             with self.thawed():
                 started = time.perf_counter()
                 while running and (left := started + slice_seconds - time.perf_counter()) > 0:
-                    for host in select.select(running, [], [], left)[0]:
-                        if not host.recv(1):
+                    for connection in select.select(running, [], [], left)[0]:
+                        if not connection.recv(1):
                             self._require_progress(math.inf)
-                        running.remove(host)
+                        running.remove(connection)
                 wall += time.perf_counter() - started
             self._require_progress(wall)
             yield True
@@ -127,7 +128,7 @@ class GatedJob(TimedJob):
 
     def __exit__(self, *error: object) -> None:
         super().__exit__(*error)
-        for connection in (self._gate, *self._hosts):
+        for connection in (self._gate, *self._waiting):
             connection.close()
 
 

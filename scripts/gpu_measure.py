@@ -1,5 +1,5 @@
 #!/usr/bin/env python
-"""On one device: a guest's layer against its ideal share, a snapshot's cost, NVML's readings."""
+"""On one device: a degraded layer against its ideal share, a snapshot's cost, NVML's readings."""
 
 import argparse
 import statistics
@@ -111,8 +111,10 @@ def main() -> None:
     parser.add_argument("--scale", type=int, default=1, help="divide the shapes, to try it on CPU")
     scale = parser.parse_args().scale
     healthy = layer_step(TP, 0, scale)
-    whole, *guest = medians(healthy, *(layer_step(TP - 1, rank, scale) for rank in range(TP - 1)))
-    ratios = " ".join(f"{seconds / whole:.3f}" for seconds in guest)
+    whole, *degraded = medians(
+        healthy, *(layer_step(TP - 1, rank, scale) for rank in range(TP - 1))
+    )
+    ratios = " ".join(f"{seconds / whole:.3f}" for seconds in degraded)
     print(f"each TP7 rank against TP8 ({whole * 1e3:.2f} ms; ideal {TP / (TP - 1):.3f}): {ratios}")
     measure_snapshot(healthy, scale)
     if uuid := device.uuid():

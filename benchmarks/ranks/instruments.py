@@ -21,7 +21,7 @@ _PRODUCTS = {"mm", "addmm", "bmm", "baddbmm"}
 _LABELS = (
     (pretrain_gpt, "forward_step", "bench/forward"),
     (schedules, "backward_step", "bench/backward"),
-    (Exchange, "wait", "ntp/wait/bridge"),
+    (Exchange, "wait", "ntp/wait/reshard"),
     (Snapshots, "wait_until_copied", "ntp/wait/snapshot"),
     (Snapshots, "_copy", "ntp/snapshot/copy"),
     (Snapshots, "_seal_and_send", "ntp/snapshot/seal and send"),

@@ -7,6 +7,7 @@ from megatron_ntp.rank.fallbacks import Fallbacks
 
 
 class OnItsOwn(Fallbacks):
+    @patches.handles("pretrain")
     def pretrain(self, stock: Any, config: Any, *rest: Any, **options: Any) -> None:
         release.register_config(config)
         stock(config, *rest, **options)
@@ -14,7 +15,7 @@ class OnItsOwn(Fallbacks):
 
 if __name__ == "__main__":
     patches.install()
-    from benchmarks.ranks import timed_gpt  # after the seams: it takes `pretrain` by name
+    from benchmarks.ranks import timed_gpt  # after the patches: it takes `pretrain` by name
 
     with patches.handled_by(OnItsOwn(announce=False)):
         timed_gpt.main(timed_gpt.Recorder())

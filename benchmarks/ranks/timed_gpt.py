@@ -20,7 +20,7 @@ from megatron_ntp.rank import pretrain_gpt
 
 
 class Recorder:
-    """A handler for the seams. It is pushed before NTP's, so theirs run around it."""
+    """It handles patches before NTP does, so NTP's handlers run around it."""
 
     def __init__(self) -> None:
         self.options = json.loads(os.environ["BENCH"])
@@ -45,7 +45,7 @@ class Recorder:
             model.is_recorded = True
             self._models += 1
         if (step := self.current_step()) != self._step:
-            # Here, and not in `train_step`, which guests never call.
+            # Here, and not in `train_step`, which degraded ranks never call.
             self._step = step
             self._switch_instrument(self.options.get("instruments", {}).get(str(step)))
         self.note("microbatch", step=step, model=self._models, cpu=time.process_time())
@@ -58,6 +58,7 @@ class Recorder:
             if name:
                 self._instrument.enter_context(getattr(instruments, name)(self))
 
+    @patches.handles("train_step")
     def train_step(self, stock: Any, *args: Any, **kwargs: Any) -> Any:
         result = stock(*args, **kwargs)
         self.note_step()
@@ -71,6 +72,7 @@ class Recorder:
             samples = get_args().global_batch_size
             self.note("step", step=self._step, samples=samples, is_first=is_first)
 
+    @patches.handles("save_checkpoint_and_time")
     def save_checkpoint_and_time(self, stock: Any, step: int, *args: Any, **kwargs: Any) -> None:
         started = time.time()
         stock(step, *args, **kwargs)

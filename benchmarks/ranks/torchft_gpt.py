@@ -11,6 +11,7 @@ from torchft import Manager, ProcessGroupGloo
 from torchft.checkpointing.pg_transport import PGTransport
 
 from benchmarks.ranks import timed_gpt
+from megatron_ntp.compat import patches
 
 TIMEOUT = timedelta(seconds=20)
 
@@ -18,6 +19,7 @@ TIMEOUT = timedelta(seconds=20)
 class Replica(timed_gpt.Recorder):
     _quorum: tuple[int, int] | None = None
 
+    @patches.handles("train")
     def train(self, stock: Any, forward: Any, model: Any, optimizer: Any, *rest: Any, **more: Any):
         params, adam, update = list(model[0].parameters()), optimizer.optimizer, optimizer.step
 
@@ -55,6 +57,7 @@ class Replica(timed_gpt.Recorder):
         self._manager.start_quorum()
         return super().train_step(stock, *args, **kwargs)
 
+    @patches.handles("finalize_model_grads")
     def finalize_model_grads(self, stock: Any, model: Any, *args: Any, **kwargs: Any) -> None:
         stock(model, *args, **kwargs)
         for buffer in model[0].buffers:

@@ -11,7 +11,7 @@ from benchmarks.turns import GatedJob, Rota, product_share
 from benchmarks.workloads import Workload
 
 TP, TOLERANCE = 8, 1.05
-GUEST = range(TP, 2 * TP - 1)
+SURVIVORS = range(TP, 2 * TP - 1)
 
 
 def _inner_microbatch(job: GatedJob, ranks: Collection[int]) -> list[float]:
@@ -30,7 +30,7 @@ def _inner_microbatch(job: GatedJob, ranks: Collection[int]) -> list[float]:
 
 def _whole_step(job: GatedJob, ranks: Collection[int]) -> list[float]:
     return [
-        max(turn.cpu[rank] for rank in ranks) / job.microbatches(turn.step)[GUEST[0]]
+        max(turn.cpu[rank] for rank in ranks) / job.microbatches(turn.step)[SURVIVORS[0]]
         for turn in job.turns
     ]
 
@@ -48,9 +48,9 @@ def run(directory: Path, options: Namespace) -> Result:
         ]
         for what, measure, beside in (
             ("an inner microbatch", _inner_microbatch, degraded.summary()),
-            ("whole step, a microbatch", _whole_step, "with the bridge, and stock's optimizer"),
+            ("whole step, a microbatch", _whole_step, "with resharding, and stock's optimizer"),
         ):
-            values = ratios(measure(degraded, GUEST), measure(stock, GUEST))
-            what = f"busiest guest rank's CPU / stock's: {what}"
+            values = ratios(measure(degraded, SURVIVORS), measure(stock, SURVIVORS))
+            what = f"busiest degraded rank's CPU / stock's: {what}"
             rows.append(Row(what, values, forced * TOLERANCE, beside=beside))
         return Result(f"TP8 to TP7: {workload}", rows, rota.raw())

@@ -18,7 +18,7 @@ def _add_degraded(rota: Rota, workload: Workload) -> GatedJob:
     return rota.add("degraded", f"{NTP} --ntp-failed-ranks {workload.ranks - 1}", nodes=2)
 
 
-def _hosts(workload: Workload) -> range:
+def _healthy_ranks(workload: Workload) -> range:
     return range(workload.ranks - TP)
 
 
@@ -31,13 +31,13 @@ def _per_sample(job: GatedJob, ranks: range, clock: str, pick: Callable) -> list
 
 
 def _work(stock: GatedJob, degraded: GatedJob, workload: Workload) -> list[Row]:
-    hosts, rows = _hosts(workload), []
+    healthy, rows = _healthy_ranks(workload), []
     for what, clock, pick in (
         ("busiest healthy rank's CPU", "cpu", max),
         ("mean healthy rank's CPU", "cpu", mean),
         ("mean training thread's CPU", "training_thread", mean),
     ):
-        ours, theirs = (_per_sample(job, hosts, clock, pick) for job in (degraded, stock))
+        ours, theirs = (_per_sample(job, healthy, clock, pick) for job in (degraded, stock))
         beside = "" if rows else degraded.summary()
         rows.append(Row(f"{what} a sample / stock's", ratios(ours, theirs), TARGET, beside=beside))
     walls = ([turn.wall for turn in job.turns] for job in (degraded, stock))
@@ -48,9 +48,9 @@ def _work(stock: GatedJob, degraded: GatedJob, workload: Workload) -> list[Row]:
 
 def _extra_bytes(job: GatedJob, workload: Workload) -> dict[str, float]:
     """In a step, for the healthy rank that has the most."""
-    sent, hosts = job.bytes_a_step(), _hosts(workload)
-    peers = {"bridge": range(len(hosts), workload.ranks), "mirror": [None]}
-    return {name: max(bytes_between(sent, h, peers[name]) for h in hosts) for name in peers}
+    sent, healthy = job.bytes_a_step(), _healthy_ranks(workload)
+    peers = {"reshard": range(len(healthy), workload.ranks), "mirror": [None]}
+    return {name: max(bytes_between(sent, r, peers[name]) for r in healthy) for name in peers}
 
 
 def run(directory: Path, options: Namespace) -> Result:

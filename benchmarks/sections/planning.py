@@ -18,12 +18,14 @@ def _plan(role: str, seed: int) -> dict[str, float]:
 
 def run(directory: Path, options: Namespace) -> Result:
     rows, raw = [], {}
-    for role in ("host", "guest"):
+    for role in ("healthy", "degraded"):
         plans = raw[role] = [_plan(role, seed) for seed in range(2 * options.repeats + 1)]
-        most = {name: max(plan[name] for plan in plans) for name in ("guests", "routes")}
-        beside = f"up to {most['guests']} guests and {most['routes']} routes"
+        most = {name: max(plan[name] for plan in plans) for name in ("teams", "routes")}
+        beside = f"up to {most['teams']} degraded teams and {most['routes']} routes"
         rows += [
-            Row(f"a {role}: CPU seconds", [p["seconds"] for p in plans], SECONDS, beside=beside),
-            Row(f"a {role}: peak MB", [p["peak_bytes"] / 1e6 for p in plans], MEGABYTES),
+            Row(
+                f"a {role} rank: CPU seconds", [p["seconds"] for p in plans], SECONDS, beside=beside
+            ),
+            Row(f"a {role} rank: peak MB", [p["peak_bytes"] / 1e6 for p in plans], MEGABYTES),
         ]
     return Result("Planning Llama 3 405B: TP8 x PP16 x DP128, 0.4% of GPUs down", rows, raw)

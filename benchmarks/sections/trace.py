@@ -14,9 +14,12 @@ from benchmarks.turns import WARM_UP_STEPS, GatedJob, Rota
 from benchmarks.workloads import Workload
 
 _FUNCTIONS_SHOWN = 10
-# Without a pipeline, only the bridge sends and receives.
-_RESHARD = ("gloo:send", "gloo:recv"), "ntp/wait/bridge"
+# Without a pipeline, only the reshard group sends and receives.
+_RESHARD = ("gloo:send", "gloo:recv"), "ntp/wait/reshard"
 _SNAPSHOT = "ntp/snapshot", "ntp/wait/snapshot"
+# The script, and what lets Megatron run on CPU, are in stock jobs too.
+SHARED_MODULES = ("rank.pretrain_gpt", "rank.fallbacks", "compat.cpu", "compat.substitutes")
+_SHARED = tuple(f"megatron_ntp.{name}." for name in SHARED_MODULES)
 
 
 def _during(first: int, steps: int, instrument: str) -> dict[int, str]:
@@ -33,8 +36,8 @@ def _overlap(directory: Path, options: Namespace) -> tuple[list[Row], dict]:
         job = rota.add("degraded", flags, nodes=2, instruments=instruments)
         rota.run(steps + 1)
     for role, rank, transfers in (
-        ("host", 0, {"bridge": _RESHARD, "snapshot": _SNAPSHOT}),
-        ("guest", workload.tp, {"bridge": _RESHARD}),
+        ("healthy", 0, {"reshard": _RESHARD, "snapshot": _SNAPSHOT}),
+        ("degraded", workload.tp, {"reshard": _RESHARD}),
     ):
         path = options.output / f"{role}.trace.json"
         shutil.copy(job.log_dir / f"rank{rank}.trace.json", path)
@@ -43,11 +46,11 @@ def _overlap(directory: Path, options: Namespace) -> tuple[list[Row], dict]:
             raw[f"{role} {name}"] = (found := Overlap.of(events, *labels))._asdict()
             rows += [
                 Row(
-                    f"{role}'s {name}: share beside forward and backward",
+                    f"{role} rank's {name}: share beside forward and backward",
                     [found.hidden / found.in_flight],
                     beside=f"{found.in_flight / steps * 1e3:.0f} ms in flight a step; {workload}",
                 ),
-                Row(f"{role}'s {name}: waits / wall time", [found.waited / found.traced]),
+                Row(f"{role} rank's {name}: waits / wall time", [found.waited / found.traced]),
             ]
     return rows, raw
 
@@ -70,13 +73,11 @@ def _profile(directory: Path, options: Namespace) -> tuple[list[Row], dict]:
     plain = job.turns[0]
     step = mean(plain.cpu.values())
     seconds, calls = (_by_function(job, f, steps * workload.ranks) for f in ("seconds", "calls"))
-    # The script and the CPU shim run in stock jobs too.
-    shared = ("integration.pretrain_gpt.", "integration.fallbacks.", "device.cpu.")
     ours = Counter(
         {
             name: value
             for full, value in seconds.items()
-            if (name := full.removeprefix("megatron_ntp.")) != full and not name.startswith(shared)
+            if (name := full.removeprefix("megatron_ntp.")) != full and not full.startswith(_SHARED)
         }
     )
     rows = [

@@ -1,10 +1,14 @@
 """The benchmark's arithmetic, on timelines and traces whose answers are known."""
 
+from importlib.util import find_spec
+
 import pytest
 
+from benchmarks import large_plan
 from benchmarks.counters import traffic_in
 from benchmarks.figures import Row
 from benchmarks.overlap import Overlap
+from benchmarks.sections.trace import SHARED_MODULES
 from benchmarks.timeline import Outcome, Pace, Step, best_interval, steps_from
 from benchmarks.workloads import Workload
 
@@ -76,6 +80,19 @@ def test_time_spent_waiting_for_a_transfer_does_not_count_as_overlap():
     assert Overlap.of(events, "copy", "wait") == (5, 2, 1, 10)
     with pytest.raises(ValueError, match="no snapshot range"):
         Overlap.of(events, "snapshot", "wait")
+
+
+@pytest.mark.parametrize("name", SHARED_MODULES)
+def test_the_modules_that_the_profile_leaves_out_exist(name):
+    assert find_spec(f"megatron_ntp.{name}")
+
+
+def test_one_lost_gpu_gives_both_roles_routes_to_plan(monkeypatch):
+    for name, value in {"PP": 1, "DP": 2, "MISSING": 1}.items():
+        monkeypatch.setattr(large_plan, name, value)
+    healthy, degraded = (large_plan.plan(role, seed=0) for role in ("healthy", "degraded"))
+    assert healthy["teams"] == degraded["teams"] == 1
+    assert min(healthy["routes"], degraded["routes"]) > 0
 
 
 def test_bytes_are_counted_once_and_only_inside_the_job():
