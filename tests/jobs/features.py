@@ -1,4 +1,4 @@
-"""Megatron features as flags. `test_flag_coverage.py` takes the flags in this folder as tested."""
+"""Megatron features as flags."""
 
 import random
 
@@ -30,7 +30,7 @@ CASES = {
         "--log-num-zeros-in-grad --log-params-norm --use-cpu-initialization "
         "--check-weight-hash-across-dp-replicas-interval 2",
     ),
-    "plain DDP with overlap over three hosts": Spec(
+    "plain DDP with overlap over three healthy replicas": Spec(
         2,
         4,
         6,
@@ -78,7 +78,7 @@ CASES = {
         "--normalization RMSNorm --qk-layernorm --apply-wd-to-qk-layernorm "
         "--rmsnorm-weight-decay-mult 0.5 --no-check-optimizer-step-success --sequence-parallel "
         "--skip-sync-grad-norm-across-mp --no-clone-scatter-output-in-embedding "
-        "--recompute-activations --recompute-modules core_attn "
+        "--recompute-activations --recompute-modules core_attn --override-opt_param-scheduler "
         "--no-barrier-with-level-1-timing --eval-iters 1 --eval-interval 2 --start-eval-at-iter 4",
     ),
     "three stages, ends counted as layers": Spec(

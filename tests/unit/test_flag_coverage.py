@@ -1,87 +1,79 @@
-"""Each of Megatron's flags is refused, tested, or known to have no bearing on NTP."""
+"""Each of Megatron's flags is refused, given to a job, or known to have no bearing on NTP."""
 
-import fnmatch
+import json
 import re
+import subprocess
+import sys
+from fnmatch import filter as matching
 from pathlib import Path
 
 import pytest
 
-from megatron_ntp.rank.arguments import (
-    megatron_parser,
-    refused_combinations,
-    refused_flags,
-    rule_for,
-    rules,
-)
+from megatron_ntp.compat import features
+from megatron_ntp.compat.feature_rows import Tested as Where
+from megatron_ntp.compat.offers import megatron_parser
+from megatron_ntp.compat.parsed_flags import changed_flags
+from megatron_ntp.config import NtpConfig
 
-ROOT = Path(__file__).parents[2]
-SOURCES = [*(ROOT / "tests/jobs").glob("*.py"), ROOT / "scripts/jobs.py"]
-TESTED = {flag for path in SOURCES for flag in re.findall(r"--[\w-]+", path.read_text())}
+RECORDER = Path(__file__).parents[1] / "jobs/record_flags.py"
 LISTED = Path(__file__).with_name("flags_without_bearing.txt").read_text()
 WITHOUT_BEARING = {f"--{name}" for name in re.sub("#.*", "", LISTED).split()}
-LATENT_SPLIT = "--multi-latent-attention --sequence-parallel --context-parallel-size 2"
+NOT_YET_RUN = [row for row in features.SUPPORTED if row.tested is Where.NOT_YET]
 
 
-def unaccounted(parser):
-    return [
-        action.option_strings[0]
-        for action in parser._actions
-        if not any(rule_for(f) or f in TESTED | WITHOUT_BEARING for f in action.option_strings)
-    ]
+def moved_by(argv):
+    """The flags that these words move from their defaults, by Megatron's parser."""
+    parser, (_, megatrons) = megatron_parser(), NtpConfig.split_from(argv)
+    return set(changed_flags(parser, parser.parse_args(megatrons), megatrons))
 
 
-def test_every_flag_is_accounted_for():
-    assert unaccounted(megatron_parser()) == []
+@pytest.fixture(scope="module")
+def given(tmp_path_factory):
+    """The flags that jobs in the tests are given, by where those run."""
+    output = tmp_path_factory.mktemp("flags") / "jobs.json"
+    subprocess.run([sys.executable, RECORDER, output], check=True)
+    flags = {Where.ON_CPU: set(), Where.ON_STAND_INS: set()}
+    for job in json.loads(output.read_text()):
+        flags[Where.ON_STAND_INS if job["on_gpu"] else Where.ON_CPU] |= moved_by(job["argv"])
+    return flags
 
 
-def test_a_flag_from_a_later_megatron_is_noticed():
+def unaccounted(parser, given):
+    """The only flags that may go untested are those that the table, and so the docs, admit to."""
+    known = WITHOUT_BEARING.union(*given.values())
+    rows = features.UNSUPPORTED + NOT_YET_RUN
+    settled = {
+        action.dest
+        for flag, action in parser._option_string_actions.items()
+        if flag in known or any(row.has(flag) for row in rows)
+    }
+    return [action.option_strings[0] for action in parser._actions if action.dest not in settled]
+
+
+def test_every_flag_is_accounted_for(given):
+    assert unaccounted(megatron_parser(), given) == []
+
+
+def test_a_flag_from_a_later_megatron_is_noticed(given):
     parser = megatron_parser.__wrapped__()
     parser.add_argument("--overlap-something-new")
-    assert unaccounted(parser) == ["--overlap-something-new"]
+    assert unaccounted(parser, given) == ["--overlap-something-new"]
 
 
-def test_each_refusal_matches_a_real_flag_and_is_in_the_docs():
-    names = [flag[2:] for flag in megatron_parser()._option_string_actions]
-    docs = (ROOT / "docs/features.md").read_text()
-    for rule in rules():
-        assert [
-            pattern for pattern in rule["flags"].split() if not fnmatch.filter(names, pattern)
-        ] == []
-        assert f"| {rule['feature']} |" in docs and rule["reason"] in docs
+def test_a_flag_counts_only_if_it_changes_the_job():
+    argv = "--swiglu --clip-grad 0.5 --clip-grad 1.0 --wandb-project=--bf16 --enable-ntp"
+    assert moved_by(argv.split()) == {"--swiglu", "--wandb-project"}
 
 
-@pytest.mark.parametrize(
-    ("flags", "refused"),
-    [
-        ("--optimizer adam --context-parallel-size 1 --dataloader-type single", []),
-        ("--transformer-impl local --rerun-mode disabled --fp8-format hybrid", []),
-        (
-            "--optimizer=sgd --use-precision-aware-optimizer",
-            ["--optimizer", "--use-precision-aware-optimizer"],
-        ),
-        ("--optimizer-cpu-offload", ["--optimizer-cpu-offload"]),
-        ("--dataloader-type cyclic", ["--dataloader-type"]),
-        ("--moe-router-load-balancing-type aux_loss seq_aux_loss --cp-comm-type allgather", []),
-        (
-            "--moe-router-load-balancing-type aux_loss global_aux_loss --cp-comm-type p2p a2a",
-            ["--cp-comm-type", "--moe-router-load-balancing-type"],
-        ),
-    ],
-)
-def test_a_flag_is_refused_only_for_values_that_matter(flags, refused):
-    args = megatron_parser().parse_args(flags.split())
-    assert sorted(refused_flags(args, flags.split())) == refused
+@pytest.mark.parametrize("row", features.SUPPORTED, ids=lambda row: row.name)
+def test_a_supported_feature_is_tested_where_its_row_says(row, given):
+    if row.tested is Where.NOT_YET:
+        assert not any(row.has(flag) for flags in given.values() for flag in flags)
+    else:
+        assert (flags := given[row.tested])
+        assert [each for each in row.flags.split() if not matching(flags, f"--{each}")] == []
 
 
-@pytest.mark.parametrize(
-    ("flags", "refused"),
-    [
-        ("--multi-latent-attention --tensor-model-parallel-size 2", ["--multi-latent-attention"]),
-        (f"{LATENT_SPLIT} --tensor-model-parallel-size 2", []),
-        (f"{LATENT_SPLIT} --tensor-model-parallel-size 4", ["--multi-latent-attention"]),
-        ("--num-experts 4 --sft --micro-batch-size 1", []),
-        ("--num-experts 4 --sft --micro-batch-size 2", ["--micro-batch-size"]),
-    ],
-)
-def test_flags_that_are_refused_only_together(flags, refused):
-    assert list(refused_combinations(megatron_parser().parse_args(flags.split()))) == refused
+def test_a_flag_without_bearing_is_real_and_in_no_row():
+    assert WITHOUT_BEARING - set(megatron_parser()._option_string_actions) == set()
+    assert {f for f in WITHOUT_BEARING if any(row.has(f) for row in features.FEATURES)} == set()

@@ -1,0 +1,125 @@
+"""The table of features, and the verdicts, changes and docs that come from it."""
+
+import dataclasses
+import fnmatch
+import subprocess
+import sys
+from argparse import Namespace
+from unittest.mock import Mock
+
+import pytest
+from megatron.core.transformer import TransformerConfig
+
+import feature_tables
+from megatron_ntp import device
+from megatron_ntp.compat import features
+from megatron_ntp.compat.offers import megatron_parser
+from megatron_ntp.config import NtpConfig
+from megatron_ntp.rank.arguments import ArgumentChecks, refused_combinations, refused_flags
+
+LATENT_SPLIT = "--multi-latent-attention --sequence-parallel --context-parallel-size 2"
+
+
+def parsed(flags):
+    return megatron_parser().parse_args(flags.split())
+
+
+def test_the_docs_are_current():
+    page = feature_tables.PAGE.read_text()
+    assert page == feature_tables.refreshed(page), "run scripts/feature_tables.py"
+
+
+def test_the_table_needs_neither_torch_nor_megatron():
+    code = "import sys; sys.modules.update(torch=None, megatron=None); import " + features.__name__
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_each_pattern_matches_a_real_flag():
+    names = [flag[2:] for flag in megatron_parser()._option_string_actions]
+    patterns = [pattern for row in features.FEATURES for pattern in row.flags.split()]
+    assert [pattern for pattern in patterns if not fnmatch.filter(names, pattern)] == []
+
+
+def test_no_flag_is_both_supported_and_refused():
+    refused = filter(features.unsupported, megatron_parser()._option_string_actions)
+    assert [flag for flag in refused if any(row.has(flag) for row in features.SUPPORTED)] == []
+
+
+def test_each_option_of_a_degraded_replica_is_one_of_megatrons():
+    real = {field.name for field in dataclasses.fields(TransformerConfig)} | set(vars(parsed("")))
+    assert set(features.degraded_options()) - real == set()
+
+
+def test_a_degraded_replica_changes_only_its_options_and_only_where_they_exist():
+    logger, saves = Namespace(tensorboard_dir="tb", log_interval=5), Namespace(async_save=True)
+    features.set_degraded_options(logger, saves)
+    assert logger == Namespace(tensorboard_dir=None, log_interval=5)
+    assert saves == Namespace(async_save=False)
+
+
+@pytest.mark.parametrize("async_save", [False, True])
+def test_only_the_state_of_features_in_use_is_reset(monkeypatch, async_save):
+    rows = [
+        dataclasses.replace(row, reset=dataclasses.replace(row.reset, clear=Mock()))
+        for row in features.SUPPORTED
+        if row.reset
+    ]
+    monkeypatch.setattr(features, "SUPPORTED", rows)
+    features.reset_global_state(Namespace(async_save=async_save))
+    kept = [row.flags for row in rows if not row.reset.clear.called]
+    assert kept == ([] if async_save else ["async-save"])
+
+
+@pytest.mark.parametrize(
+    ("flags", "is_first_rank", "lines"),
+    [("", True, 1), ("", False, 0), ("--rerun-mode disabled", True, 0)],
+)
+def test_the_first_rank_says_that_it_turns_reruns_off(capsys, flags, is_first_rank, lines):
+    config, argv = NtpConfig.split_from(f"--enable-ntp --mock-data {flags}".split())
+    args = megatron_parser().parse_args(argv)
+    ArgumentChecks(config, argv, is_first_rank).validate_args(Mock(), args)
+    assert args.rerun_mode == "disabled"
+    assert capsys.readouterr().err.count("--rerun-mode validate_results -> disabled") == lines
+
+
+@pytest.mark.parametrize(("has_gpu", "refused"), [(False, []), (True, ["--distributed-backend"])])
+def test_gloo_is_refused_only_on_gpus(monkeypatch, has_gpu, refused):
+    monkeypatch.setattr(device, "has_gpu", lambda: has_gpu)
+    assert list(refused_combinations(parsed("--distributed-backend gloo"))) == refused
+
+
+@pytest.mark.parametrize(
+    ("flags", "refused"),
+    [
+        ("--optimizer adam --context-parallel-size 1 --dataloader-type single", []),
+        ("--transformer-impl local --rerun-mode disabled --fp8-format hybrid", []),
+        (
+            "--optimizer=sgd --use-precision-aware-optimizer",
+            ["--optimizer", "--use-precision-aware-optimizer"],
+        ),
+        ("--optimizer-cpu-offload", ["--optimizer-cpu-offload"]),
+        ("--dataloader-type cyclic", ["--dataloader-type"]),
+        ("--moe-router-load-balancing-type aux_loss seq_aux_loss --cp-comm-type allgather", []),
+        (
+            "--moe-router-load-balancing-type aux_loss global_aux_loss --cp-comm-type p2p a2a",
+            ["--cp-comm-type", "--moe-router-load-balancing-type"],
+        ),
+    ],
+)
+def test_a_flag_is_refused_only_for_values_that_matter(flags, refused):
+    args = parsed(flags)
+    assert sorted(refused_flags(args, flags.split())) == refused
+
+
+@pytest.mark.parametrize(
+    ("flags", "refused"),
+    [
+        ("--multi-latent-attention --tensor-model-parallel-size 2", ["--multi-latent-attention"]),
+        (f"{LATENT_SPLIT} --tensor-model-parallel-size 2", []),
+        (f"{LATENT_SPLIT} --tensor-model-parallel-size 4", ["--multi-latent-attention"]),
+        ("--num-experts 4 --sft --micro-batch-size 1", []),
+        ("--num-experts 4 --sft --micro-batch-size 2", ["--micro-batch-size"]),
+    ],
+)
+def test_flags_that_are_refused_only_together(flags, refused):
+    assert list(refused_combinations(parsed(flags))) == refused
