@@ -36,7 +36,6 @@ class UnevenSelfAttention(SelfAttention):
         local = copy.copy(config)
         local.num_attention_heads = share.num_queries * degree
         local.num_query_groups = len(kv_index) * degree
-        local.fused_single_qkv_rope = False  # its kernel expects Megatron's order of heads
         outputs = [(share.queries[0] * head_size, share.queries[1] * head_size)]
         submodules = dataclasses.replace(
             submodules,
@@ -74,7 +73,7 @@ class UnevenSelfAttention(SelfAttention):
 
 
 class UnevenLatentAttention(MLASelfAttention):
-    """The projections down to the latents are whole on each rank, as they are on hosts."""
+    """The projections down to the latents are whole on each rank, as on a healthy replica."""
 
     def __init__(self, config: Any, *, pg_collection: Any, padding: Padding, **kwargs: Any) -> None:
         degree, heads = pg_collection.tp.size(), config.num_attention_heads

@@ -8,11 +8,13 @@ from megatron.core import parallel_state
 from megatron.core.models.gpt import GPTModel
 
 from megatron_ntp import device
+from megatron_ntp.compat import features
+from megatron_ntp.compat.built_layers import limit_rotary_length
 from megatron_ntp.layout import split
 from megatron_ntp.model.linear import mark_share
 from megatron_ntp.model.moe import Loads
 from megatron_ntp.model.padding import Padding
-from megatron_ntp.model.spec import uneven_spec
+from megatron_ntp.model.spec import Target, uneven_spec
 
 
 def config_at_degree(config: Any, degree: int, expert_degree: int, ep: int) -> Any:
@@ -30,7 +32,7 @@ def config_at_degree(config: Any, degree: int, expert_degree: int, ep: int) -> A
 
 
 class UnevenGPTModel(GPTModel):
-    """Its weights start undefined: they come over the bridge."""
+    """Its weights start undefined: they come from the healthy replicas."""
 
     tokens: int
     """See `Padding`. This and `expert_loads` are set before `__init__`, which scripts call."""
@@ -50,10 +52,10 @@ class UnevenGPTModel(GPTModel):
             parallel_state.get_expert_model_parallel_world_size(),
         )
         config.perform_initialization = False
+        features.set_degraded_options(config)
         self.padding = Padding.of(config, self.tokens)
-        spec = uneven_spec(
-            transformer_layer_spec, config, tp_group, self.padding, self.expert_loads
-        )
+        target = Target(config, tp_group, self.padding, self.expert_loads)
+        spec = uneven_spec(transformer_layer_spec, target)
         padded_vocab = split.vocab_slice_size(vocab_size, degree) * degree
         super().__init__(config, spec, padded_vocab, *args, **kwargs)
 
@@ -65,16 +67,11 @@ class UnevenGPTModel(GPTModel):
             mark_share(weight, [rows])
             weight.data[self._real_vocab_rows :].zero_()
         if self.padding.extra and hasattr(self, "rotary_pos_emb"):
-            self._count_only_real_positions()
+            limit_rotary_length(self.rotary_pos_emb, self.tokens * config.context_parallel_size)
         if config.num_moe_experts:
             is_padding = torch.arange(self.padding.padded, device=device.current()) >= self.tokens
             self._is_padding = is_padding[self.padding.held_by(tp_group.rank())]
             self.decoder.register_forward_pre_hook(self._hide_from_routers, with_kwargs=True)
-
-    def _count_only_real_positions(self) -> None:
-        stock = self.rotary_pos_emb.get_rotary_seq_len
-        real = self.tokens * self.config.context_parallel_size
-        self.rotary_pos_emb.get_rotary_seq_len = lambda *args: min(stock(*args), real)
 
     def _hide_from_routers(self, decoder: Any, args: Any, kwargs: dict[str, Any]) -> None:
         """Masked tokens add nothing to the auxiliary losses, nor to the experts' token counts."""

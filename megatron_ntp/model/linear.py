@@ -15,7 +15,7 @@ from megatron_ntp.layout.split import Span
 
 
 def mark_share(parameter: torch.Tensor | None, spans: Sequence[Span]) -> None:
-    """Record which indices of the unsharded tensor a parameter holds, for the bridge."""
+    """Record which indices of the unsharded tensor a parameter holds, for resharding."""
     if parameter is not None:
         parameter.ntp_spans = list(spans)  # type: ignore[attr-defined]
 

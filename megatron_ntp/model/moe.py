@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from megatron.core.transformer.moe.moe_layer import MoELayer
 
 from megatron_ntp import device
+from megatron_ntp.compat.built_layers import leave_communication_to_dispatcher
 from megatron_ntp.layout import experts
 from megatron_ntp.model.fp8 import scale_apart
 from megatron_ntp.model.padding import Padding
@@ -33,8 +34,7 @@ def _build_experts(build: Callable[..., Any], count: int, *args: Any, **kwargs: 
     if not count:
         return _NoExperts()
     module = build(count, *args, **kwargs)
-    for layer in (layer for layer in module.modules() if hasattr(layer, "explicit_expert_comm")):
-        layer.explicit_expert_comm = True  # as Megatron has it, unless the team is a single rank
+    leave_communication_to_dispatcher(module)
     module.register_forward_pre_hook(lambda _, given: (given[0], given[1][:count], *given[2:]))
     return module
 
@@ -63,8 +63,6 @@ class UnevenMoELayer(MoELayer):
         mine = experts.experts_on(total, ranks, pg_collection.ep.rank())
         in_slots = copy.copy(config)
         in_slots.num_moe_experts = experts.experts_on(total, ranks, 0) * ranks
-        # The one dispatcher that takes a different number of tokens from each rank.
-        in_slots.moe_token_dispatcher_type = "alltoall"
         for_router = _router_config(config, padding, pg_collection.tp.rank())
         stock = submodules
         submodules = dataclasses.replace(

@@ -1,13 +1,15 @@
-"""Swaps the uneven layers into a Megatron layer spec."""
+"""Which layer splits how: one row for each type of module that a degraded replica can build."""
 
 import dataclasses
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from megatron.core.transformer.moe.moe_layer import MoESubmodules
 from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 
+from megatron_ntp.errors import UserError
 from megatron_ntp.layout.split import ffn_span
 from megatron_ntp.model.attention import UnevenLatentAttention, UnevenSelfAttention
 from megatron_ntp.model.linear import uneven_columns, uneven_rows
@@ -15,43 +17,139 @@ from megatron_ntp.model.moe import Loads, UnevenMoELayer
 from megatron_ntp.model.padding import Padding
 
 
-def _submodules(builder: Any) -> Any:
-    return builder.submodules if isinstance(builder, ModuleSpec) else builder.keywords["submodules"]
+@dataclass(frozen=True)
+class Target:
+    """The rank that a spec is split for."""
+
+    config: Any
+    tp_group: Any
+    padding: Padding
+    loads: Loads
 
 
-def _uneven_mlp(mlp: Any, width: int, config: Any, tp_group: Any) -> Any:
-    start, stop = ffn_span(width, tp_group.size(), tp_group.rank(), is_fp8=bool(config.fp8))
+@dataclass(frozen=True, kw_only=True)
+class Splitter:
+    """`audit` accepts what the patterns here describe, so they must name only what `split` does."""
+
+    split: Callable[[Any, Target], Any]
+    """From the module's spec to a copy that builds this rank's share of it."""
+    place: str
+    """A pattern for the module's path in the model."""
+    weights: str
+    """A pattern for the paths, below the module, of the layers whose parameters it knows."""
+    parts: Mapping[str, set[str]] = field(default_factory=dict)
+    """Patterns for paths below the module, with the types that may stand there."""
+
+
+class Unsplittable(UserError):
+    def __init__(self, part: str) -> None:
+        super().__init__(
+            f"NTP cannot split {part} over a smaller TP group: it knows only the layers of "
+            "Megatron's GPTModel. Run this model without --enable-ntp."
+        )
+
+
+# A spec is a `ModuleSpec`, or a `partial` of a class or of one of its class methods.
+def _type_name(spec: Any) -> str:
+    build = spec.module if isinstance(spec, ModuleSpec) else getattr(spec, "func", spec)
+    return getattr(build, "__self__", build).__name__
+
+
+def _submodules(spec: Any) -> Any:
+    return spec.submodules if isinstance(spec, ModuleSpec) else spec.keywords["submodules"]
+
+
+def _with_submodules(spec: Any, **changes: Any) -> Any:
+    replace: Any = dataclasses.replace if isinstance(spec, ModuleSpec) else partial
+    return replace(spec, submodules=dataclasses.replace(_submodules(spec), **changes))
+
+
+def _split_layer(spec: Any, target: Target) -> Any:
+    stock = _submodules(spec)
+    attention, mlp = (uneven_spec(part, target) for part in (stock.self_attention, stock.mlp))
+    return _with_submodules(spec, self_attention=attention, mlp=mlp)
+
+
+def _split_attention(uneven: type, spec: Any, target: Target) -> Any:
+    params = spec.params | {"padding": target.padding}
+    return dataclasses.replace(spec, module=uneven, params=params)
+
+
+def _split_mlp(spec: Any, target: Target, width: int | None = None) -> Any:
+    config, group, stock = target.config, target.tp_group, _submodules(spec)
+    width = width or config.ffn_hidden_size
+    start, stop = ffn_span(width, group.size(), group.rank(), is_fp8=bool(config.fp8))
     # A gated MLP's first matrix is the gate's rows, then the up projection's.
     blocks = (0, width) if config.gated_linear_unit else (0,)
-    stock = _submodules(mlp)
-    submodules = dataclasses.replace(
-        stock,
-        linear_fc1=partial(
-            uneven_columns(stock.linear_fc1), spans=[(b + start, b + stop) for b in blocks]
-        ),
+    columns = [(block + start, block + stop) for block in blocks]
+    return _with_submodules(
+        spec,
+        linear_fc1=partial(uneven_columns(stock.linear_fc1), spans=columns),
         linear_fc2=partial(uneven_rows(stock.linear_fc2), spans=[(start, stop)]),
     )
-    replace: Any = dataclasses.replace if isinstance(mlp, ModuleSpec) else partial
-    return replace(mlp, submodules=submodules)
 
 
-def uneven_spec(spec: Any, config: Any, tp_group: Any, padding: Padding, loads: Loads) -> Any:
-    """A copy of a layer's or a block's spec, for this rank of `tp_group`."""
+def _split_experts(spec: Any, target: Target) -> Any:
+    parts = _submodules(spec)
+    if width := target.config.moe_shared_expert_intermediate_size:
+        shared = _split_mlp(parts.shared_experts, target, width)
+        parts = dataclasses.replace(parts, shared_experts=shared)
+    return partial(UnevenMoELayer, submodules=parts, padding=target.padding, loads=target.loads)
+
+
+_LAYER = r"decoder\.layers\.\d+"
+_COLUMNS = {"ColumnParallelLinear", "TEColumnParallelLinear", "TELayerNormColumnParallelLinear"}
+_ROWS = {"RowParallelLinear", "TERowParallelLinear"}
+_CORES = {"DotProductAttention", "TEDotProductAttention", "PortableAttention"}
+
+# By name, as Transformer Engine's types exist only where it is installed.
+SPLITTERS = {
+    "TransformerLayer": Splitter(
+        split=_split_layer, place=_LAYER, weights="(input|pre_mlp)_layernorm"
+    ),
+    "SelfAttention": Splitter(
+        split=partial(_split_attention, UnevenSelfAttention),
+        place=rf"{_LAYER}\.self_attention",
+        weights="linear_(qkv|proj)|(q|k)_layernorm",
+        parts={"linear_qkv": _COLUMNS, "core_attention": _CORES, "linear_proj": _ROWS},
+    ),
+    "MLASelfAttention": Splitter(
+        split=partial(_split_attention, UnevenLatentAttention),
+        place=rf"{_LAYER}\.self_attention",
+        weights="linear_(proj|q_proj|(q|kv)_(up|down)_proj)|(q|kv)_layernorm",
+        parts={
+            "linear_(q|kv)_down_proj": {"TELinear", "DuplicatedLinear"},
+            "linear_(q|q_up|kv_up)_proj": _COLUMNS,
+            "core_attention": _CORES,
+            "linear_proj": _ROWS,
+        },
+    ),
+    "MLP": Splitter(
+        split=_split_mlp,
+        place=rf"{_LAYER}\.mlp",
+        weights="linear_fc[12]",
+        parts={"linear_fc1": _COLUMNS, "linear_fc2": _ROWS},
+    ),
+    "MoELayer": Splitter(
+        split=_split_experts,
+        place=rf"{_LAYER}\.mlp",
+        weights=r"router|shared_experts|(shared_)?experts\.(local_experts\.\d+\.)?linear_fc[12]",
+        parts={
+            "router": {"TopKRouter"},
+            "experts": {"SequentialMLP", "TEGroupedMLP"},
+            "shared_experts": {"SharedExpertMLP"},
+            r".*\.linear_fc1": _COLUMNS | {"TEColumnParallelGroupedLinear"},
+            r".*\.linear_fc2": _ROWS | {"TERowParallelGroupedLinear"},
+        },
+    ),
+}
+
+
+def uneven_spec(spec: Any, target: Target) -> Any:
+    """A copy of the spec of a block, a layer or a part of one, for the target's share of it."""
     if isinstance(spec, TransformerBlockSubmodules):
-        layers = [uneven_spec(each, config, tp_group, padding, loads) for each in spec.layer_specs]
+        layers = [uneven_spec(layer, target) for layer in spec.layer_specs]
         return dataclasses.replace(spec, layer_specs=layers)
-    stock = spec.submodules
-    attention = dataclasses.replace(
-        stock.self_attention,
-        module=UnevenLatentAttention if config.multi_latent_attention else UnevenSelfAttention,
-        params=stock.self_attention.params | {"padding": padding},
-    )
-    if isinstance(moe := _submodules(stock.mlp), MoESubmodules):
-        if width := config.moe_shared_expert_intermediate_size:
-            shared = _uneven_mlp(moe.shared_experts, width, config, tp_group)
-            moe = dataclasses.replace(moe, shared_experts=shared)
-        mlp = partial(UnevenMoELayer, submodules=moe, padding=padding, loads=loads)
-    else:
-        mlp = _uneven_mlp(stock.mlp, config.ffn_hidden_size, config, tp_group)
-    submodules = dataclasses.replace(stock, self_attention=attention, mlp=mlp)
-    return dataclasses.replace(spec, submodules=submodules)
+    if (name := _type_name(spec)) not in SPLITTERS:
+        raise Unsplittable(f"the layer {name}")
+    return SPLITTERS[name].split(spec, target)
