@@ -17,16 +17,20 @@ MODELS = [
 LAYERS = ["embedding", "self_attention", "linear_qkv", "linear_fc1", "mlp", "output_layer"]
 
 
-def build(model_class, degree, implementation, rope=False, tied=True, **options):
+def form_groups(degree):
     from megatron.core import parallel_state, tensor_parallel
+
+    parallel_state.destroy_model_parallel()
+    parallel_state.initialize_model_parallel(degree, create_gloo_process_groups=False)
+    tensor_parallel.model_parallel_cuda_manual_seed(1)
+
+
+def build(model_class, degree, implementation, rope=False, tied=True, **options):
     from megatron.core.models.gpt import gpt_layer_specs as specs
     from megatron.core.transformer import TransformerConfig
 
     from megatron_ntp import device
 
-    parallel_state.destroy_model_parallel()
-    parallel_state.initialize_model_parallel(degree)
-    tensor_parallel.model_parallel_cuda_manual_seed(1)
     sequence_parallel = options.pop("sequence_parallel", False)
     shape = {"hidden_size": 64, "num_attention_heads": 8, "ffn_hidden_size": 46}
     config = TransformerConfig(
@@ -85,21 +89,26 @@ def share_of(parameter):
     return torch.tensor(rows, dtype=torch.long, device=parameter.device)
 
 
-def compare(degree, implementation, options):
+def unsharded(implementation, options):
+    """Random parameters with their gradients, the loss, and each layer's output."""
+    import torch
+    from megatron.core.models.gpt import GPTModel
+
+    whole = build(GPTModel, 1, implementation, **options)
+    generator, parameters = torch.Generator().manual_seed(3), dict(whole.named_parameters())
+    for parameter in parameters.values():
+        parameter.data.copy_(0.3 * torch.randn(parameter.shape, generator=generator))
+    return parameters, *run(whole)
+
+
+def compare(degree, implementation, options, reference, expected_loss, expected):
     import torch
     import torch.distributed as dist
-    from megatron.core.models.gpt import GPTModel
 
     from megatron_ntp.model.gpt import UnevenGPTModel
 
     def assert_close(ours, theirs, what):
         torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4, msg=lambda m: f"{what}: {m}")
-
-    whole = build(GPTModel, 1, implementation, **options)
-    generator, reference = torch.Generator().manual_seed(3), dict(whole.named_parameters())
-    for parameter in reference.values():
-        parameter.data.copy_(0.3 * torch.randn(parameter.shape, generator=generator))
-    expected_loss, expected = run(whole)
 
     uneven = build(UnevenGPTModel, degree, implementation, **options)
     for name, parameter in uneven.named_parameters():
@@ -148,8 +157,12 @@ def one_rank(rank, degree, implementation, rendezvous):
     device.select(rank)
     Fallbacks(announce=False)
     dist.init_process_group(device.backend(), f"file://{rendezvous}", rank=rank, world_size=degree)
-    for options in MODELS:
-        compare(degree, implementation, options)
+    # Forming groups costs more than these models do, so it is done once for each degree.
+    form_groups(1)
+    wholes = [unsharded(implementation, options) for options in MODELS]
+    form_groups(degree)
+    for options, whole in zip(MODELS, wholes, strict=True):
+        compare(degree, implementation, options, *whole)
 
 
 @pytest.mark.parametrize(

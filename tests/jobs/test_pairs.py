@@ -1,4 +1,4 @@
-"""Features in pairs, with TE's layers and NCCL: each job loses a rank, and keeps two hosts."""
+"""Features in pairs, with TE's layers and NCCL: each job degrades one replica of three."""
 
 from itertools import combinations
 
