@@ -19,10 +19,9 @@ import torch
 from megatron.core.utils import unwrap_model
 
 from megatron_ntp import device
-from megatron_ntp.compat import groups
+from megatron_ntp.compat import groups, routers
 from megatron_ntp.layout.shards import Owner, ParamInfo, Route, StageShards
 from megatron_ntp.layout.split import Span
-from megatron_ntp.reshard import routers
 from megatron_ntp.reshard.exchange import Exchange
 from megatron_ntp.reshard.shards import named_parameters, stands_for, view_of
 

@@ -8,7 +8,7 @@ import torch
 from megatron.core.transformer.moe.moe_logging import get_moe_metrics_tracker
 
 from megatron_ntp import device
-from megatron_ntp.reshard import routers
+from megatron_ntp.compat import routers
 from megatron_ntp.reshard.group import ReshardGroup
 
 _LOGGED_LOSSES = ("load_balancing_loss", "seq_load_balancing_loss", "z_loss")

@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 
 from megatron_ntp import device
+from megatron_ntp.compat import routers
 from megatron_ntp.errors import UserError
 from megatron_ntp.layout.split import Span
-from megatron_ntp.reshard import routers
 from megatron_ntp.reshard.shards import bit_sum, buckets, named_parameters
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
