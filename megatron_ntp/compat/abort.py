@@ -61,7 +61,7 @@ def _abort_together(groups: Iterable[Any]) -> None:
 
 
 class Aborter:
-    """The communication of one epoch, which any thread can abort."""
+    """The communication of one generation, which any thread can abort."""
 
     current: "Aborter | None" = None
 
@@ -87,7 +87,7 @@ class Aborter:
             raise GenerationAborted
 
     def wait_for[T](self, call: Callable[[], T]) -> T:
-        """The result of a blocking call, unless the epoch is aborted first."""
+        """The result of a blocking call, unless the generation is aborted first."""
         if threading.current_thread() is not self._owner:
             return call()
         self.check()
@@ -142,10 +142,10 @@ class Aborter:
                 _abort_together(self._groups())
 
     def close(self) -> list[Any]:
-        """End the epoch's world. Returns its groups, whose destructors may block."""
+        """End the generation's world. Returns its groups, whose destructors may block."""
         self.abort()
         with self._abort_lock:
-            self._is_closed = True  # or a late abort would hit the next epoch's groups
+            self._is_closed = True  # or a late abort would hit the next generation's groups
         self._calls.put(None)
         groups, self._standalone_groups = self._groups(), []
         if dist.is_initialized():

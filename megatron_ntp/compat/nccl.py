@@ -68,7 +68,7 @@ class _Guard:
                 return call()
             finally:
                 if aborter.aborted:
-                    group.abort()  # the epoch's abort may have come before the communicator
+                    group.abort()  # the fault's abort may have come before the communicator
 
         return aborter.wait_in_any_thread(use)
 
@@ -151,7 +151,7 @@ class _Guard:
 
     def abort(self, stock: _Method, group: Any) -> None:
         uses = self._uses_of(group)
-        with uses.abort_lock:  # or a helper's abort and the epoch's may free one communicator twice
+        with uses.abort_lock:  # or a helper's abort and the fault's may free one communicator twice
             uses.is_aborted = True
             if uses.is_nccl and nccl2.is_in_use():
                 nccl2.revoke(group)

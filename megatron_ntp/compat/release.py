@@ -49,7 +49,7 @@ def samples_seen(step_result: tuple) -> int:
 
 
 def note_iteration(number: int) -> None:
-    """For scripts that read it on a guest, where Megatron's loop does not run."""
+    """For scripts that read it on a degraded rank, where Megatron's loop does not run."""
     state = _state() if _HAS_TRAIN_STATE else LOOP.progress
     state["iteration"] = get_args().curr_iteration = number
 
@@ -62,7 +62,7 @@ def set_progress(values: dict[str, Any]) -> None:
         state["resume_num_floating_point_operations"] = operations
     else:  # the loop starts from `args`
         vars(args := get_args()).update(values)
-        if args.train_iters is None:  # on a guest: it comes with the schedule, from --train-samples
+        if args.train_iters is None:  # from --train-samples; a degraded rank has no scheduler
             training.update_train_iters(args)
     num_microbatches_calculator.update_num_microbatches(values["consumed_train_samples"])
 
@@ -76,6 +76,11 @@ def count_duration_from(launched: float) -> None:
     # `pretrain` has a collective that only ranks with this set take part in, and it sets it.
     if training._STARTUP_TIMESTAMPS["program_start"] is None:
         training.set_startup_timestamps(program_start=launched)
+
+
+def set_random_seed(seed: int) -> None:
+    """As at start-up: each rank derives its generators' seeds from this one."""
+    initialize._set_random_seed(seed, te_rng_tracker=get_args().te_rng_tracker)
 
 
 def request_exit() -> None:

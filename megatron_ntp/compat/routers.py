@@ -1,4 +1,4 @@
-"""What MoE routers keep beside their parameters."""
+"""Reaches into MoE routers, for what they keep beside their parameters."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""Clears what Transformer Engine keeps in globals about an epoch's layers and process groups."""
+"""Reaches into the state that Transformer Engine keeps, in globals and in its layers."""
 
 import sys
 from typing import Any
@@ -8,7 +8,15 @@ def _loaded(name: str) -> Any:
     return sys.modules.get(f"transformer_engine.pytorch.{name}")
 
 
+def prepare_scales(layer: Any, recipe: Any) -> None:
+    """Make a layer's fp8 scales now, as TE does for a checkpoint, and not in its first forward."""
+    gemms = getattr(layer, "num_gemms", 1)
+    layer.fp8_meta.update(recipe=recipe, num_gemms=gemms, fp8_checkpoint=True)
+    layer.init_fp8_meta_tensors(recipe)
+
+
 def reset() -> None:
+    """Forget a generation's layers and process groups."""
     if (distributed := _loaded("distributed")) is None:
         return
     (_loaded("quantization") or _loaded("fp8")).FP8GlobalStateManager.reset()

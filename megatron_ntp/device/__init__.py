@@ -1,4 +1,4 @@
-"""The one place that knows CUDA with NCCL from CPU with gloo."""
+"""This rank's device, a GPU or else the CPU: choosing it, timing it, and copying from it."""
 
 import os
 import time

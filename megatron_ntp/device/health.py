@@ -35,14 +35,19 @@ class _OneGpu:
         return self._handle
 
 
+class _CheckOfOneGpu(GPUHealthCheck):
+    def __init__(self, handle: Any) -> None:
+        super().__init__()
+        self.pynvml: Any = _OneGpu(self.pynvml, handle)
+
+
 class GpuHealth:
     def __init__(self, uuid: str) -> None:
         self._handle = reachable_gpus().get(uuid)
         if self._handle is None:
             raise device.DeviceError(f"NVML cannot reach its GPU, {uuid}")
-        self._check = GPUHealthCheck()
+        self._check = _CheckOfOneGpu(self._handle)
         self._nvml = self._check.pynvml
-        self._check.pynvml = _OneGpu(self._nvml, self._handle)
         self._links_at_start = self._active_links()
 
     def _active_links(self) -> set[int]:

@@ -1,4 +1,4 @@
-"""Which checkpoint, if any, an epoch's hosts load."""
+"""Which checkpoint, if any, a generation's healthy ranks load."""
 
 import os
 from contextlib import suppress

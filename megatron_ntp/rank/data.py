@@ -4,12 +4,12 @@ import copy
 import itertools
 import statistics
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from typing import Any
 
 from megatron.training import get_args
 
 from megatron_ntp.compat import release
+from megatron_ntp.compat.data import LoaderWorkers
 from megatron_ntp.compat.patches import handles
 from megatron_ntp.layout import batch
 from megatron_ntp.rank.datasets import Datasets
@@ -33,7 +33,7 @@ class Dealer:
         )
         self._dp_rank, self._policy = generation.dp_rank, policy
         self._dp_sizes = [len(team) // topology.cp for team in layout.teams]
-        self._dp = topology.dp // topology.cp
+        self._dp, self._cp = topology.dp // topology.cp, topology.cp
         self._shares: dict[tuple[int, bool, int], batch.Share] = {}
         self._speeds: dict[int, list[float]] = {}
         """By the first step that they hold for."""
@@ -42,9 +42,9 @@ class Dealer:
         self.is_stock = len(layout.healthy) == topology.dp
 
     def revise(self, first_step: int, seconds: Sequence[float]) -> None:
-        """Take the time that each team needs for a microbatch. Hosts count as equals."""
-        host = statistics.median(seconds[: self._healthy])
-        speeds = [1.0] * self._healthy + [host / guest for guest in seconds[self._healthy :]]
+        """Take the time that each team needs for a microbatch. Healthy teams count as equals."""
+        usual = statistics.median(seconds[: self._healthy])
+        speeds = [1.0] * self._healthy + [usual / each for each in seconds[self._healthy :]]
         before = self._speeds[max(self._speeds)] if self._speeds else [0.0] * self.teams
         if any(abs(1 - a / b) > _WORTH_A_NEW_DEAL for a, b in zip(before, speeds, strict=True)):
             self._speeds[first_step] = speeds
@@ -67,6 +67,10 @@ class Dealer:
                 counts, self.team, dp_size, self._dp_rank, self._quantum
             )
         return self._shares[key]
+
+    def gradient_weight(self, share: batch.Share) -> float:
+        """Makes a rank's mean over its own microbatches its part of the mean over the batch."""
+        return share.rounds / share.total / self._cp
 
 
 class DealtSampler:
@@ -94,11 +98,11 @@ class DealtSampler:
 
 
 class DataFeed:
-    """A handler for the seams."""
+    """Has one generation's data loaders draw what the dealer gives this rank."""
 
     def __init__(self, dealer: Dealer, is_degraded: bool, datasets: Datasets) -> None:
         self._dealer, self._is_degraded, self._datasets = dealer, is_degraded, datasets
-        self._iterators: list[Any] = []
+        self._workers = LoaderWorkers()
         self._is_training_loader = False
 
     @handles("build_pretraining_data_loader")
@@ -109,18 +113,11 @@ class DataFeed:
         if self._is_degraded and not self._is_training_loader:
             return None
         loader = stock(dataset, consumed_samples)
-        if getattr(loader, "num_workers", 0):
-            loader._get_iterator = partial(self._start_workers, loader._get_iterator)
+        self._workers.track(loader)
         return loader
 
-    def _start_workers(self, start: Callable[[], Any]) -> Any:
-        self._iterators.append(start())
-        return self._iterators[-1]
-
     def close(self) -> None:
-        """Left to the garbage collector, each loader waits 5 s on queues that it has closed."""
-        for iterator in self._iterators:
-            iterator._shutdown_workers()
+        self._workers.shut_down()
 
     @handles("MegatronPretrainingSampler")
     def new_sampler(

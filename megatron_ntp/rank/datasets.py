@@ -1,10 +1,9 @@
-"""Keeps datasets from one epoch to the next, so that no change of layout waits for their set-up.
+"""Keeps datasets from one generation to the next, so that no recovery waits for their set-up.
 
 Only a TP group's first rank reads data. Its second, which takes over from it, has the datasets
 too; and a process that joins later builds them while the others train.
 """
 
-import copy
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -15,6 +14,7 @@ from megatron.core import parallel_state
 from megatron.training import training
 
 from megatron_ntp import device
+from megatron_ntp.compat.data import building_if
 from megatron_ntp.compat.patches import handles
 
 _TP_RANKS_WITH_DATA = 2
@@ -35,7 +35,7 @@ def _would_read_as_first_tp_rank(builder: Any) -> bool:
 
 
 class Datasets:
-    """A handler for the seams, for the life of the process."""
+    """Remembers what the script's provider and Megatron's builder have made, for the process."""
 
     def __init__(self) -> None:
         self._provided: dict[Any, Any] = {}
@@ -70,7 +70,7 @@ class Datasets:
 
     @handles("BlendedMegatronDatasetBuilder.build")
     def build(self, stock: Callable[[Any], Any], builder: Any) -> Any:
-        """Of Megatron's dataset builder, in which a provider spends its time."""
+        """This is where a provider spends its time."""
         config = builder.config
         recipe = config.blend, config.blend_per_split, config.split, config.sequence_length
         key = repr((builder.cls, list(builder.sizes), *recipe))
@@ -82,9 +82,7 @@ class Datasets:
         if _anyone(reads and lacks):
             is_next = parallel_state.get_tensor_model_parallel_rank() < _TP_RANKS_WITH_DATA
             builds = lacks and (reads or (is_next and _would_read_as_first_tp_rank(builder)))
-            builder = copy.copy(builder)
-            builder.is_built_on_rank = lambda: builds
-            datasets = stock(builder)
+            datasets = stock(building_if(builder, builds))
             if builds:
                 self._built[key] = datasets
         return self._built[key] if reads else [None] * len(builder.sizes)

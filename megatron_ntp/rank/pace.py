@@ -1,4 +1,4 @@
-"""While there are guests, measures each team's speed, so that the deal follows it."""
+"""While a team is degraded, measures each team's speed, so that the deal follows it."""
 
 import statistics
 from collections.abc import Callable

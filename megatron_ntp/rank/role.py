@@ -1,20 +1,23 @@
-"""What hosts and guests have in common, as handlers for the seams."""
+"""What healthy and degraded ranks do alike inside Megatron's `pretrain`."""
 
 from collections.abc import Callable
 from typing import Any
 
 from megatron.core.num_microbatches_calculator import get_num_microbatches
 from megatron.core.utils import unwrap_model
-from megatron.training import get_args, initialize
+from megatron.training import get_args
 
-from megatron_ntp.compat import release
+from megatron_ntp.compat import ddp, release
 from megatron_ntp.compat.patches import handles
 from megatron_ntp.layout.shards import StageShards
 from megatron_ntp.model.fp8 import has_delayed_scaling
 from megatron_ntp.rank.data import Dealer
 from megatron_ntp.rank.drills import Drills
 from megatron_ntp.rank.generation import Generation
+from megatron_ntp.rank.pace import Pace
 from megatron_ntp.rank.vitals import Vitals
+from megatron_ntp.reshard.group import ReshardGroup
+from megatron_ntp.reshard.routing import RouterTally
 from megatron_ntp.snapshots.scales import Fp8Scales
 
 # Megatron adds up to a few thousand to a seed, for the stage and the TP rank.
@@ -23,6 +26,9 @@ _SEED_LIMIT = 2**31 - 2**20
 
 
 class Role:
+    pace: Pace
+    tally: RouterTally | None = None
+
     def __init__(
         self, generation: Generation, dealer: Dealer, drills: Drills, vitals: Vitals
     ) -> None:
@@ -30,9 +36,8 @@ class Role:
 
     def reseed(self, iteration: int) -> None:
         """Fresh dropout masks, which differ between ranks just where stock's do."""
-        args = get_args()
-        seed = 1 + (args.seed + _SEEDS_PER_STEP * (iteration + 1)) % _SEED_LIMIT
-        initialize._set_random_seed(seed, te_rng_tracker=args.te_rng_tracker)
+        seed = get_args().seed + _SEEDS_PER_STEP * (iteration + 1)
+        release.set_random_seed(1 + seed % _SEED_LIMIT)
 
     def fire_recovery_drill(self) -> None:
         resume = self.generation.resume
@@ -52,12 +57,15 @@ class Role:
         return self.dealer.share(get_num_microbatches(), release.iteration() + 1).rounds
 
     def free_after_abort(self, chunks: list[Any]) -> None:
-        """Autograd's C++ nodes hold DDP's hooks, which hold DDP: a cycle that Python cannot see."""
-
         @self.generation.cleanup.callback
-        def break_cycle() -> None:
-            for chunk in chunks if self.generation.aborter.aborted else ():
-                vars(chunk).clear()
+        def free() -> None:
+            if self.generation.aborter.aborted:
+                ddp.dismantle(chunks)
+
+    def start_measuring(self, chunks: list[Any], reshard: ReshardGroup) -> None:
+        """What both ends of a reshard group measure, and then combine over it."""
+        self.pace = Pace(self.dealer, reshard)
+        self.tally = RouterTally(chunks, reshard) if get_args().num_experts else None
 
     @handles("set_jit_fusion_options", "warmup_training_kernels")
     def warm_up(self, stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:

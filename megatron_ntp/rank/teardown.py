@@ -1,4 +1,4 @@
-"""Frees everything of an epoch before the next one builds its own."""
+"""Frees everything of a generation before the next one builds its own."""
 
 import gc
 import threading

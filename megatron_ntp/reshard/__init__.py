@@ -1,1 +1,1 @@
-"""Parameters from hosts to guests, and gradients back."""
+"""Parameters from healthy replicas to degraded ones, and gradients back."""

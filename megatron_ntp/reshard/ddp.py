@@ -7,8 +7,9 @@ from typing import Any
 import torch.distributed as dist
 from megatron.core.distributed import DistributedDataParallel
 
+from megatron_ntp.compat.ddp import _bucket_groups as bucket_groups
+from megatron_ntp.compat.ddp import buckets
 from megatron_ntp.reshard.group import DegradedEnd, HealthyEnd
-from megatron_ntp.reshard.shards import bucket_groups, buckets
 
 
 def weigh_gradients(chunks: Sequence[Any], share_of_batch: float) -> None:

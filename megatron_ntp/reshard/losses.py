@@ -1,4 +1,4 @@
-"""Carries the guests' losses to the hosts, which log them. Each is a [sum, count] pair."""
+"""Carries degraded ranks' losses to healthy ones, which log them. Each is a [sum, count] pair."""
 
 import torch
 

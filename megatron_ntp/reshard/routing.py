@@ -1,4 +1,4 @@
-"""What MoE routers count in a step: the guests' part goes to the hosts, which act on the sum."""
+"""What MoE routers count in a step: degraded ranks send their part, and healthy ones sum it."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -38,7 +38,7 @@ class RouterTally:
         self._reshard.total(self._sums)
 
     def receive(self, adds: bool, ranks_in_replica: int) -> None:
-        """One host of a stage `adds`, as Megatron goes on to reduce over all of them."""
+        """One healthy rank of a stage `adds`, as Megatron goes on to reduce over all of them."""
         self._reshard.total(self._sums.zero_())
         if adds:
             for own, theirs in zip(self._counts, self._summed_counts, strict=True):

@@ -8,6 +8,7 @@ import torch
 from megatron.core import parallel_state
 from megatron.core.utils import unwrap_model
 
+from megatron_ntp.compat import ddp
 from megatron_ntp.layout.shards import Grid, ParamInfo, StageShards
 from megatron_ntp.layout.transfers import Box
 
@@ -29,7 +30,7 @@ def _global_name(model: torch.nn.Module, name: str) -> str:
 
 
 def named_parameters(chunks: Sequence[Any]) -> dict[str, Any]:
-    """In forward order, under names that are the same on hosts and guests."""
+    """In forward order, under names that are the same on healthy and degraded ranks."""
     return {
         f"{index}.{_global_name(model, name)}": param
         for index, model in enumerate(map(unwrap_model, chunks))
@@ -41,22 +42,6 @@ def stands_for(name: str) -> str:
     """A parameter that every rank has, and uses just before this one: for an expert, its router."""
     expert = _EXPERT.fullmatch(name)
     return expert[1].removesuffix("experts") + "router.weight" if expert else name
-
-
-def bucket_groups(chunks: Sequence[Any]) -> list[Any]:
-    return [
-        g for chunk in chunks for g in chunk.bucket_groups + chunk.expert_parallel_bucket_groups
-    ]
-
-
-def buckets(chunks: Sequence[Any]) -> list[tuple[Any, Any]]:
-    """Each of DDP's buckets, with the process group over which it is reduced."""
-    return [
-        (bucket, buffer.data_parallel_group)
-        for chunk in chunks
-        for buffer in chunk.buffers + chunk.expert_parallel_buffers
-        for bucket in buffer.buckets
-    ]
 
 
 def view_of(tensor: torch.Tensor, box: Box) -> torch.Tensor:
@@ -113,7 +98,8 @@ def describe(chunks: Sequence[Any]) -> StageShards:
     position = {param: index for index, param in enumerate(names)}
     group_size, config = chunks[0].tp_group.size() * chunks[0].dp_cp_group.size(), chunks[0].config
     in_backward_order = sorted(
-        (bucket for bucket, _ in buckets(chunks)), key=lambda b: -min(position[p] for p in b.params)
+        (bucket for bucket, _ in ddp.buckets(chunks)),
+        key=lambda b: -min(position[p] for p in b.params),
     )
     params = []
     for index, bucket in enumerate(in_backward_order):

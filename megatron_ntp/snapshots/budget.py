@@ -1,4 +1,4 @@
-"""Whether a host has the memory for the mirror, now and after a fault."""
+"""Whether a machine has the memory for the mirror, now and after a fault."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -25,7 +25,7 @@ def _cgroup_limit() -> float:
 
 
 def peak_bytes(snapshot: int, healthy: int, ranks: int, copies: int) -> int:
-    """Two generations for each of a machine's ranks, once one team of hosts has become a guest."""
+    """Two snapshots for each of a machine's ranks, once one healthy team has been degraded."""
     return int(snapshot * healthy / max(healthy - 1, 1)) * 2 * ranks * copies
 
 

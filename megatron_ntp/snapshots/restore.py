@@ -1,4 +1,4 @@
-"""Fills a host rank's training state from the snapshots of an earlier layout."""
+"""Fills a healthy rank's training state from the snapshots of an earlier layout."""
 
 import json
 import zlib
@@ -20,7 +20,7 @@ _FLOAT_BYTES = 4
 
 
 class _Copy:
-    """One node's copy of one rank's snapshot."""
+    """One agent's copy of one rank's snapshot."""
 
     def __init__(self, store: MirrorClient, key: Key, iteration: int) -> None:
         self._store, self._key = store, key
@@ -74,26 +74,26 @@ class SnapshotReader:
         self,
         mirror: Mirror,
         writers: Sequence[int],
-        node_of: Callable[[int], int],
+        agent_of: Callable[[int], int],
         connect: Callable[[int], MirrorClient],
     ) -> None:
-        """`writers` are the ranks that had the stage's seats."""
+        """`writers` are the ranks that took the snapshots, in the order of their group ranks."""
         self._mirror, self._writers = mirror, writers
-        self._node_of, self._connect = node_of, connect
+        self._agent_of, self._connect = agent_of, connect
         self._copies: dict[tuple[int, int], _Copy] = {}
         self.bytes_read = 0
 
     def _read[T](self, group_rank: int, read: Callable[[_Copy], T]) -> T:
         rank, mirror = self._writers[group_rank], self._mirror
         problems = []
-        for node in mirror.holders(self._node_of(rank)):
+        for agent in mirror.holders(self._agent_of(rank)):
             try:
-                if (node, rank) not in self._copies:
+                if (agent, rank) not in self._copies:
                     key = Key(mirror.generation, rank, mirror.slot)
-                    self._copies[node, rank] = _Copy(self._connect(node), key, mirror.iteration)
-                return read(self._copies[node, rank])
+                    self._copies[agent, rank] = _Copy(self._connect(agent), key, mirror.iteration)
+                return read(self._copies[agent, rank])
             except MirrorError as error:
-                problems.append(f"on node {node}, {error}")
+                problems.append(f"on node {agent}, {error}")
         raise MirrorError(f"no copy of rank {rank}'s snapshot is sound: {'; '.join(problems)}")
 
     def restore(self, state: TrainingState, shards: StageShards, group_rank: int) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from megatron.core.fp8_utils import get_fp8_recipe
 from megatron.core.utils import unwrap_model
 
 from megatron_ntp import device
+from megatron_ntp.compat import te_state
 from megatron_ntp.layout.shards import StageShards
 
 # What TE quantizes for each matrix product: input, weight and output; then their two gradients.
@@ -86,10 +87,7 @@ class Fp8Scales:
             return
         recipe = get_fp8_recipe(self._config)
         for layer in (layer for name in self._names for layer in self._layers[name]):
-            # As TE does when it loads a checkpoint. It would else wait for the first forward pass.
-            gemms = getattr(layer, "num_gemms", 1)
-            layer.fp8_meta.update(recipe=recipe, num_gemms=gemms, fp8_checkpoint=True)
-            layer.init_fp8_meta_tensors(recipe)
+            te_state.prepare_scales(layer, recipe)
         for direction, tensors in _TENSORS.items():
             factor = self._gradient_factor(microbatches) if direction == "scaling_bwd" else 1
             for entry, states in self._each_known(direction):

@@ -1,4 +1,4 @@
-"""Copies a host rank's shard of the training state to the mirror, beside the next step.
+"""Copies a healthy rank's shard of the training state to the mirror, beside the next step.
 
 A snapshot is a header, a checksum for each block of the body, and the body. The header is JSON,
 after its size and CRC. The body is the stage's layout in JSON, the buffers, and the owned tensors.
@@ -80,7 +80,7 @@ class Snapshots:
         key: Key,
         stores: Sequence[MirrorClient],
     ) -> None:
-        """`stores` are this node's store, then the buddy's if there is one."""
+        """`stores` are this agent's store, then the buddy's if there is one."""
         owned = _owned_tensors(state, shards, group_rank)
         self._sources = state.buffers + owned
         self._layout = json.dumps(shards.to_json()).encode()
@@ -129,7 +129,7 @@ class Snapshots:
 
     def close(self) -> None:
         for buddy in self._stores[1:]:
-            buddy.close()  # it may be the node that was lost
+            buddy.close()  # it may be the agent that was lost
         self._thread.shutdown()
         self._stores[0].close()
         for slot in self._slots.values():

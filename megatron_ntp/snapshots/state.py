@@ -1,4 +1,4 @@
-"""The training state that a host rank holds: fp32 weights, Adam's moments and a few numbers."""
+"""The training state of a healthy rank: fp32 weights, Adam's moments and a few numbers."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -8,10 +8,11 @@ import torch
 import torch.distributed as dist
 
 from megatron_ntp import device
-from megatron_ntp.compat import routers
+from megatron_ntp.compat import ddp, routers
+from megatron_ntp.compat.optimizer import copy_main_params_to_model, owned_shard, restore_scheduler
 from megatron_ntp.errors import UserError
 from megatron_ntp.layout.split import Span
-from megatron_ntp.reshard.shards import bit_sum, buckets, named_parameters
+from megatron_ntp.reshard.shards import bit_sum, named_parameters
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 TENSORS_PER_PARAMETER = 1 + len(MOMENTS)
@@ -28,10 +29,8 @@ def _held(optimizer: Any, param: Any, is_sharded: bool) -> Held | None:
     adam = optimizer.optimizer
     if not is_sharded:
         window, master = (0, param.numel()), getattr(param, "main_param", param)
-    elif param in optimizer.model_param_gbuf_map:
-        owned = optimizer._get_model_param_range_map(param)["param"]
-        group, position = optimizer.model_param_group_index_map[param]
-        window, master = (owned.start, owned.end), adam.param_groups[group]["params"][position]
+    elif shard := owned_shard(optimizer, param):
+        window, master = shard
     else:
         return None
     if master not in adam.state:  # it is another optimizer's
@@ -90,21 +89,18 @@ class TrainingState:
             if saved := numbers["scaler"]:  # a constant scale has no state
                 scale = torch.tensor([saved["scale"]], device=device.current())
                 scaler.load_state_dict(saved | {"scale": scale})
-        # Not `load_state_dict`, whose rules are for a checkpoint that may be another job's.
-        vars(self._scheduler).update(numbers["scheduler"])
-        self._scheduler.step(increment=0)
+        restore_scheduler(self._scheduler, numbers["scheduler"])
 
     @torch.no_grad()
     def rebuild_parameters(self) -> None:
-        """Derive the model's parameters from the fp32 weights, and check that hosts agree."""
+        """Derive the model's parameters from the fp32 weights, and check that replicas agree."""
         for each in self._optimizers:
-            if hasattr(each, "_copy_main_params_to_model_params"):
-                each._copy_main_params_to_model_params()
+            copy_main_params_to_model(each)
         if self.is_sharded:
             for chunk in self._chunks:
                 chunk.start_param_sync(force_sync=True)
         sums: dict[Any, list[torch.Tensor]] = defaultdict(list)
-        for bucket, group in buckets(self._chunks):
+        for bucket, group in ddp.buckets(self._chunks):
             sums[group] += [bit_sum(param.data) for param in bucket.params]
         for group, parts in sums.items():
             mine = torch.stack(parts).sum()

@@ -1,0 +1,80 @@
+"""Reaches into Megatron's DistributedDataParallel. `chunks` are a rank's model chunks, in DDP."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any
+
+type OnGradients = Callable[[Iterable[Any]], None]
+"""Is given the parameters whose gradients are meant."""
+
+
+def _bucket_groups(chunks: Sequence[Any]) -> list[Any]:
+    return [
+        g for chunk in chunks for g in chunk.bucket_groups + chunk.expert_parallel_bucket_groups
+    ]
+
+
+def buckets(chunks: Sequence[Any]) -> list[tuple[Any, Any]]:
+    """Each of DDP's buckets, with the process group over which it is reduced."""
+    return [
+        (bucket, buffer.data_parallel_group)
+        for chunk in chunks
+        for buffer in chunk.buffers + chunk.expert_parallel_buffers
+        for bucket in buffer.buckets
+    ]
+
+
+def weigh_gradients(chunks: Sequence[Any], weight: float) -> None:
+    """Replace DDP's 1/DP, which holds only while all replicas take equal shares of the batch."""
+    for bucket, _ in buckets(chunks):
+        bucket.gradient_scaling_factor = weight
+
+
+def _then(hook: Callable[[], None], stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    stock(*args, **kwargs)
+    hook()
+
+
+def after_starting_each_reduction(chunks: Sequence[Any], hook: OnGradients) -> None:
+    for group in _bucket_groups(chunks):
+        group.start_grad_sync = partial(_then, partial(hook, group.params), group.start_grad_sync)
+
+
+def after_all_reductions(chunks: Sequence[Any], hook: Callable[[], None]) -> None:
+    """That is before `finalize_model_grads` sums norm and tied-embedding gradients across ranks."""
+    last = chunks[-1]
+    last.finish_grad_sync = partial(_then, hook, last.finish_grad_sync)
+
+
+def _report_when_final(group: Any, hook: OnGradients, param: Any, *args: Any) -> None:
+    """A gradient may come in parts. Like Megatron, count them in the first step."""
+    if group.is_last_microbatch:
+        parts = group.per_param_grad_ready_counts
+        parts[param] = parts.get(param, 0) + 1
+        if parts[param] == group.golden_per_param_grad_ready_counts.get(param):
+            hook([param])
+
+
+def instead_of_reducing(chunks: Sequence[Any], hook: OnGradients) -> None:
+    """Give `hook` each gradient as backward finishes it, under `--overlap-grad-reduce`."""
+    for group in _bucket_groups(chunks):
+        group.register_grad_ready = partial(_report_when_final, group, hook)
+
+
+def stop_gathering_parameters(chunks: Sequence[Any]) -> None:
+    for chunk in chunks:
+        if chunk.remove_forward_pre_hook_handles:
+            chunk.disable_forward_pre_hook(param_sync=False)
+
+
+def check_gradients(chunks: Sequence[Any]) -> None:
+    """The check for NaN that a reduction would have begun with."""
+    if chunks[0].ddp_config.check_for_nan_in_grad:
+        for group in _bucket_groups(chunks):
+            group.check_grads(True, False)
+
+
+def dismantle(chunks: Sequence[Any]) -> None:
+    """Autograd's C++ nodes hold DDP's hooks, which hold DDP: a cycle that Python cannot see."""
+    for chunk in chunks:
+        vars(chunk).clear()
