@@ -1,4 +1,4 @@
-"""A damaged team: it pulls parameters, runs Megatron's schedule, and pushes gradients."""
+"""A rank of a degraded team: it takes parameters, runs Megatron's schedule and sends gradients."""
 
 import gc
 from collections import Counter
@@ -13,15 +13,15 @@ from megatron.core.utils import get_model_config, unwrap_model
 from megatron.training import get_args
 
 from megatron_ntp.compat import release
+from megatron_ntp.compat.patches import handles
 from megatron_ntp.layout.groups import RaggedRanks
 from megatron_ntp.layout.shards import StageShards
 from megatron_ntp.model.gpt import UnevenGPTModel
 from megatron_ntp.rank.arguments import packs_sequences
-from megatron_ntp.rank.pace import Pace
 from megatron_ntp.rank.role import Role
-from megatron_ntp.reshard import ddp, losses
-from megatron_ntp.reshard.group import DegradedEnd, shares_of
-from megatron_ntp.reshard.routing import RouterTally
+from megatron_ntp.reshard import losses
+from megatron_ntp.reshard.degraded_end import DegradedEnd
+from megatron_ntp.reshard.group import shares_of
 
 
 def _count_for_nothing(loss_func: Callable[..., Any], output: torch.Tensor) -> Any:
@@ -43,6 +43,7 @@ def _with_fillers(forward_step: Callable[..., Any], real: int) -> Callable[..., 
 
 
 class DegradedRole(Role):
+    @handles("initialize_model_parallel")
     def initialize_model_parallel(
         self, stock: Callable[..., Any], nominal_degree: int, *args: Any, **kwargs: Any
     ) -> Any:
@@ -53,11 +54,13 @@ class DegradedRole(Role):
             kwargs.update(expert_tensor_parallel_size=degrees[0])
         return stock(degrees[0] if len(set(degrees)) == 1 else 1, *args, **kwargs)
 
-    def RankGenerator(self, stock: Callable[..., Any], **sizes: Any) -> Any:
+    @handles("RankGenerator")
+    def new_rank_generator(self, stock: Callable[..., Any], **sizes: Any) -> Any:
         if len(set(self.generation.team_degrees)) == 1 or sizes["ep"] > 1:
             return stock(**sizes)
         return RaggedRanks(self.generation.team_degrees, sizes["cp"], sizes["pp"])
 
+    @handles("GPTModel.__new__")
     def new_model(self, stock: Callable[[type], Any], requested: type) -> Any:
         args, model = get_args(), stock(UnevenGPTModel)
         model.tokens = args.seq_length // args.context_parallel_size
@@ -66,11 +69,11 @@ class DegradedRole(Role):
         model.expert_loads = {int(layer): tokens for layer, tokens in loads.items()}
         return model
 
-    def get_megatron_optimizer(self, *args: Any, **kwargs: Any) -> None:
-        return None
+    @handles("get_megatron_optimizer", "get_optimizer_param_scheduler")
+    def build_nothing(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        """The healthy replicas own all of the optimizer's state."""
 
-    get_optimizer_param_scheduler = get_megatron_optimizer
-
+    @handles("setup_model_and_optimizer")
     def setup_model_and_optimizer(
         self, stock: Callable[..., Any], *args: Any, **kwargs: Any
     ) -> Any:
@@ -82,6 +85,7 @@ class DegradedRole(Role):
         self.reseed(progress["iteration"])
         return built
 
+    @handles("train")
     def train(
         self,
         stock: Callable[..., Any],
@@ -93,7 +97,7 @@ class DegradedRole(Role):
         *args: Any,
         **kwargs: Any,
     ) -> NoReturn:
-        """Runs until the epoch is aborted, which is also how a job's end reaches a guest."""
+        """Runs until the generation is aborted, which is also how a job's end reaches this rank."""
         generation, config = self.generation, get_model_config(model[0])
         shards = StageShards.from_json(generation.fetch(f"shards{generation.stage}"))
         self._reshard = DegradedEnd(
@@ -102,9 +106,8 @@ class DegradedRole(Role):
         if scales := self.fp8_scales(model, shards):
             self._reshard.largest(scales.table)
             scales.apply(self.rounds_in_next_step())
-        ddp.attach_degraded(model, self._reshard)
-        self._pace, self._padding = Pace(self.dealer, self._reshard), unwrap_model(model[0]).padding
-        self._tally = RouterTally(model, self._reshard) if config.num_moe_experts else None
+        self.start_measuring(model, self._reshard)
+        self._padding = unwrap_model(model[0]).padding
         config.finalize_model_grads_func = self._finish_backward
         if model[0].ddp_config.overlap_grad_reduce:
             no_sync = [chunk.no_sync for chunk in model]
@@ -126,14 +129,14 @@ class DegradedRole(Role):
         self.drills.fire("param-sync", self._step)
         share, cp = self.dealer.share(nominal_microbatches, self._step), generation.topology.cp
         if not config.calculate_per_token_loss:
-            self._reshard.gradient_scale = share.rounds / share.total / cp
+            self._reshard.gradient_weight = self.dealer.gradient_weight(share)
         if config.num_moe_experts:
             forward_step = _with_fillers(forward_step, share.real)
         config.grad_scale_func = lambda loss: loss * loss_scale
         for chunk in model:
             chunk.zero_grad_buffer()
         reports = get_forward_backward_func()(
-            forward_step_func=self.drills.around(self._pace.timed(forward_step), self._step),
+            forward_step_func=self.drills.around(self.pace.timed(forward_step), self._step),
             data_iterator=data,
             model=model,
             num_microbatches=share.rounds,
@@ -143,7 +146,7 @@ class DegradedRole(Role):
         )
         if reports:
             losses.to_healthy(self._reshard, reports, speaks_for_group=generation.tp_rank == 0)
-        self._pace.step_ended(self._step)
+        self.pace.step_ended(self._step)
         self.drills.fire("optimizer", self._step)
         if args.save and args.save_interval and self._step % args.save_interval == 0:
             self.drills.fire("checkpoint", self._step)
@@ -151,12 +154,12 @@ class DegradedRole(Role):
             gc.collect()
 
     def _finish_backward(self, model: Any, num_tokens: Any = None, **kwargs: Any) -> None:
-        """In place of `finalize_model_grads`: the hosts do its sums, on everyone's gradients."""
+        """In place of `finalize_model_grads`: healthy ranks do its sums, on all gradients."""
         self.drills.fire("grad-sync", self._step)
-        ddp.finish_degraded_gradients(model, self._reshard)
-        if self._tally:
+        self._reshard.finish_gradients()
+        if self.tally:
             share = self._padding.share_of_real_tokens(self.generation.tp_rank)
-            self._tally.send(share / self.generation.topology.cp)
+            self.tally.send(share / self.generation.topology.cp)
         if num_tokens is not None and parallel_state.is_pipeline_last_stage():
             self._reshard.total(
                 num_tokens if self.generation.tp_rank == 0 else torch.zeros_like(num_tokens)

@@ -1,4 +1,4 @@
-"""A whole replica: stock Megatron, plus snapshots and, while there are guests, the bridge."""
+"""A rank of a healthy replica: stock Megatron, plus snapshots and its end of any reshard group."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -13,7 +13,9 @@ from megatron.core.utils import unwrap_model
 from megatron.training import async_utils, get_args, global_vars
 
 from megatron_ntp import device
-from megatron_ntp.compat import async_saves, release
+from megatron_ntp.compat import async_saves, ddp, release
+from megatron_ntp.compat.optimizer import before_step
+from megatron_ntp.compat.patches import handles
 from megatron_ntp.config import NtpConfig
 from megatron_ntp.errors import UserError
 from megatron_ntp.layout.batch import Share
@@ -23,12 +25,12 @@ from megatron_ntp.rank import checkpoints
 from megatron_ntp.rank.data import Dealer
 from megatron_ntp.rank.drills import Drills
 from megatron_ntp.rank.generation import Generation
-from megatron_ntp.rank.pace import Pace
 from megatron_ntp.rank.role import Role
 from megatron_ntp.rank.vitals import Vitals
-from megatron_ntp.reshard import ddp, losses, shards
-from megatron_ntp.reshard.group import DegradedRank, HealthyEnd
-from megatron_ntp.reshard.routing import RouterTally, measuring_loads, weigh_logged_losses
+from megatron_ntp.reshard import losses, shards
+from megatron_ntp.reshard.group import DegradedRank
+from megatron_ntp.reshard.healthy_end import HealthyEnd
+from megatron_ntp.reshard.routing import measuring_loads, weigh_logged_losses
 from megatron_ntp.snapshots import budget
 from megatron_ntp.snapshots.restore import SnapshotReader
 from megatron_ntp.snapshots.snapshot import Snapshots
@@ -50,25 +52,28 @@ class HealthyRole(Role):
         report_error: Callable[[BaseException], None],
         expert_loads: dict[int, list[float]],
     ) -> None:
-        """`expert_loads` outlives the epoch."""
+        """`expert_loads` outlives the generation."""
         super().__init__(generation, dealer, drills, vitals)
         self._config, self._launched, self._report_error = config, launched, report_error
         self._reshard: HealthyEnd | None = None
-        self._tally: RouterTally | None = None
         self._expert_loads = expert_loads
         self._weighed: Share | None = None
         self._last_snapshot: int | None = None
         self._restored: dict[str, Any] | None = None
         self._already_saved = 0
 
+    @handles("init_persistent_async_worker")
     def init_persistent_async_worker(
         self, stock: Callable[..., None], rank: int, *args: Any
     ) -> None:
         # The worker takes this number, modulo the GPUs, for its device.
         stock(device.current().index or 0, *args)
 
-    schedule_async_save = staticmethod(async_saves.schedule)
+    @handles("schedule_async_save")
+    def schedule_async_save(self, stock: Callable[..., None], request: Any) -> None:
+        async_saves.schedule(stock, request)
 
+    @handles("setup_model_and_optimizer")
     def setup_model_and_optimizer(
         self, stock: Callable[..., Any], *args: Any, **kwargs: Any
     ) -> Any:
@@ -113,6 +118,7 @@ class HealthyRole(Role):
         bytes_moved, self._already_saved = totals.tolist()
         self._restored = {"source": "peers", "bytes_moved": bytes_moved}
 
+    @handles("train")
     def train(
         self,
         stock: Callable[..., Any],
@@ -129,23 +135,20 @@ class HealthyRole(Role):
 
     def _open_reshard_group(self, model: Any) -> None:
         generation = self.generation
-        # Guests wait for this, so they find the datasets' index files already written.
+        # Degraded ranks wait for this, so they find the datasets' index files already written.
         if dist.get_rank() == 0:
             generation.publish("progress", release.progress())
         if generation.group_rank == 0:
             generation.publish(f"shards{generation.stage}", self._shards.to_json())
         degraded = [
             DegradedRank(tp_rank, len(group), generation.fetch(f"shares{rank}"))
-            for group in (guest[generation.stage] for guest in generation.layout.degraded)
+            for group in (replica[generation.stage] for replica in generation.layout.degraded)
             for tp_rank, rank in enumerate(group)
         ]
         self._reshard = HealthyEnd(generation.form_reshard_group(), model, self._shards, degraded)
         if self._scales:
             self._reshard.largest(self._scales.table)
-        self._pace = Pace(self.dealer, self._reshard)
-        if get_args().num_experts:
-            self._tally = RouterTally(model, self._reshard)
-        ddp.attach_healthy(model, self._reshard)
+        self.start_measuring(model, self._reshard)
 
     def _open_mirror(self, optimizer: Any) -> None:
         generation, node = self.generation, self.generation.node_of(self.generation.link.rank)
@@ -162,14 +165,9 @@ class HealthyRole(Role):
             teams = len(generation.layout.healthy_teams)
             needed = budget.peak_bytes(self._snapshots.nbytes, teams, ranks, len(stores))
             budget.require(needed, self._config.mirror_memory)
-        step = optimizer.step
+        before_step(optimizer, self._snapshots.wait_until_copied)
 
-        def step_after_copy() -> Any:
-            self._snapshots.wait_until_copied()
-            return step()
-
-        optimizer.step = step_after_copy
-
+    @handles("train_step")
     def train_step(
         self,
         stock: Callable[..., Any],
@@ -236,6 +234,7 @@ class HealthyRole(Role):
                 count=self._owners_in_agent,
             )
 
+    @handles("get_forward_backward_func")
     def get_forward_backward_func(
         self, stock: Callable[..., Any], *args: Any, **kwargs: Any
     ) -> Any:
@@ -250,32 +249,33 @@ class HealthyRole(Role):
         self._rounds = share.rounds
         cp, is_dealt = self.generation.topology.cp, not self.dealer.is_stock
         if is_dealt and share != self._weighed and not get_args().calculate_per_token_loss:
-            ddp.weigh_gradients(kwargs["model"], share.rounds / share.total / cp)
+            ddp.weigh_gradients(kwargs["model"], self.dealer.gradient_weight(share))
             self._weighed = share
         if self._reshard:
-            kwargs["forward_step_func"] = self._pace.timed(kwargs["forward_step_func"])
+            kwargs["forward_step_func"] = self.pace.timed(kwargs["forward_step_func"])
         reports = schedule(**kwargs)
         if reports and any(pair.numel() != 2 for pair in reports[0].values()):
             raise UserError(
                 "NTP needs the loss function to report [sum, count] pairs, as pretrain_gpt.py's "
                 "does: replicas with different shares of the batch cannot average for themselves"
             )
-        if is_dealt:  # Megatron will divide by as many microbatches as stock hosts would run
+        if is_dealt:  # Megatron will divide by as many microbatches as its own world would run
             weigh_logged_losses(nominal * len(self.generation.layout.healthy) / cp / share.total)
         if self._reshard:
             if reports:
                 degraded = losses.from_degraded(self._reshard, reports)
                 reports += [degraded] if self.generation.is_first_group else []
-            self._pace.step_ended(step)
+            self.pace.step_ended(step)
         return reports
 
+    @handles("finalize_model_grads")
     def finalize_model_grads(
         self, stock: Callable[..., None], model: Any, num_tokens: Any = None, **kwargs: Any
     ) -> None:
         generation, reshard = self.generation, self._reshard
-        if reshard and self._tally:
+        if reshard and self.tally:
             reshard.gradients_ready()
-            self._tally.receive(
+            self.tally.receive(
                 generation.group_rank == 0, generation.degree * generation.topology.cp
             )
         if reshard and num_tokens is not None and parallel_state.is_pipeline_last_stage():
@@ -286,6 +286,7 @@ class HealthyRole(Role):
             self._snapshots.wait_until_copied()  # the experts' biases change here
         stock(model, num_tokens, **kwargs)
 
+    @handles("get_samples_seen_in_iteration")
     def get_samples_seen_in_iteration(self, stock: Callable[..., int], *args: Any) -> int:
         seen = stock(*args)
         if self._config.batch_policy == "exact":
@@ -293,6 +294,7 @@ class HealthyRole(Role):
         share = self.dealer.share(get_num_microbatches(), release.iteration() + 1)
         return share.total * get_args().micro_batch_size
 
+    @handles("save_checkpoint_and_time")
     def save_checkpoint_and_time(
         self, stock: Callable[..., None], iteration: int, *args: Any, **kwargs: Any
     ) -> None:

@@ -1,13 +1,16 @@
-"""The bridge: one process group that joins a pipeline stage's hosts to its guests.
+"""The reshard group: one process group that joins a pipeline stage's healthy and degraded ranks.
+
+A gradient leaves in `degraded_end.py`, travels in one of the rounds that this file plans, and is
+added to the optimizer's input in `healthy_end.py`. Parameters take the same routes backwards.
 
 In each step, every member issues the same collectives in the same order: the step's header,
 parameter rounds in forward order, gradient rounds in backward order, then a few small totals.
 A round is a message between each pair that shares elements. All views are made once, so a step
 only packs, posts and unpacks.
 
-A guest rank that waits for a round may hold up its whole team, so all of them must post each round
-at the same point of the model. That is why rounds follow parameters and not the guest's buckets,
-which end elsewhere on each rank, and why experts go with their layer's router.
+A degraded rank that waits for a round may hold up its whole team, so all of them must post each
+round at the same point of the model. That is why rounds follow parameters and not that rank's
+buckets, which end elsewhere on each rank, and why experts go with their layer's router.
 """
 
 from collections import defaultdict
@@ -27,10 +30,10 @@ from megatron_ntp.reshard.shards import named_parameters, stands_for, view_of
 
 ROUND_ELEMENTS = 32 * 2**20
 ROUNDS_IN_FLIGHT = 3
-"""A guest stages only this many rounds at a time, which bounds its extra memory."""
+"""A degraded rank stages only this many rounds at a time, which bounds its extra memory."""
 
 type Shares = dict[str, list[Span] | None]
-"""A guest rank's parameters, with its spans of those that it holds a part of."""
+"""A degraded rank's parameters, with its spans of those that it holds a part of."""
 
 
 class DegradedRank(NamedTuple):
@@ -44,13 +47,17 @@ def shares_of(chunks: Sequence[Any]) -> Shares:
     return {name: getattr(param, "ntp_spans", None) for name, param in params}
 
 
+def staging_memory(nbytes: int) -> torch.Tensor:
+    return torch.empty(nbytes, dtype=torch.uint8, device=device.current())
+
+
 class ReshardGroup:
-    """What both ends share. Hosts come first in the group, seat by seat; then the guests."""
+    """What both ends share. The healthy ranks have the first group ranks."""
 
     _IS_HEALTHY: bool
 
     def __init__(self, group: Any, chunks: Sequence[Any], shards: StageShards) -> None:
-        self._group, self._shards = group, shards
+        self._group, self._chunks, self._shards = group, chunks, shards
         self._params = named_parameters(chunks)
         self._names = {param: name for name, param in self._params.items()}
         runs = shards.rounds(ROUND_ELEMENTS)
@@ -78,7 +85,7 @@ class ReshardGroup:
             self._follow_forward(chunks)
 
     def _pieces(self, info: ParamInfo, gradients: bool) -> Iterable[tuple[int, Any]]:
-        """The boxes of this rank's parameter that cross the bridge, each with its peer."""
+        """The boxes of this rank's parameter that travel, each with its peer."""
         raise NotImplementedError
 
     def _need_parameters(self, last_round: int, *hook_arguments: Any) -> None:
@@ -88,15 +95,15 @@ class ReshardGroup:
         raise NotImplementedError
 
     def _routes(
-        self, info: ParamInfo, gradients: bool, guest: DegradedRank, only: Owner | None = None
+        self, info: ParamInfo, gradients: bool, degraded: DegradedRank, only: Owner | None = None
     ) -> Iterable[Route]:
-        if info.is_expert and info.name not in guest.shares:
+        if info.is_expert and info.name not in degraded.shares:
             return ()
         if gradients:
-            tp_ranks = self._shards.gradient_tp_ranks(info, guest.tp_rank, guest.degree)
+            tp_ranks = self._shards.gradient_tp_ranks(info, degraded.tp_rank, degraded.degree)
         else:
-            tp_ranks = self._shards.parameter_tp_ranks(info, guest.tp_rank)
-        return self._shards.routes(info, guest.shares[info.name], tp_ranks, only)
+            tp_ranks = self._shards.parameter_tp_ranks(info, degraded.tp_rank)
+        return self._shards.routes(info, degraded.shares[info.name], tp_ranks, only)
 
     def _plan_round(self, run: list[ParamInfo], gradients: bool) -> Exchange:
         views = defaultdict(list)
@@ -113,7 +120,7 @@ class ReshardGroup:
         hooked = set()
         for module in (module for chunk in chunks for module in unwrap_model(chunk).modules()):
             own = [self._round_of[self._names[p]] for p in module.parameters(recurse=False)]
-            # A host only paces its sends by these hooks, so one for each round will do.
+            # A healthy rank only paces its sends by these hooks, so one for each round will do.
             if own and not (self._IS_HEALTHY and min(own) in hooked):
                 module.register_forward_pre_hook(partial(self._need_parameters, last - min(own)))
                 hooked.add(min(own))
@@ -127,7 +134,7 @@ class ReshardGroup:
         """Post every round that these gradients complete; with none given, all that are left."""
         self._need_parameters(len(self._parameter_rounds) - 1)
         self._ready.update(self._params if params is None else (self._names[p] for p in params))
-        # The last is kept back, so that hosts never go on with gradients that a guest rejects.
+        # The last is kept back, so that no update uses gradients that their sender finds NaN in.
         for index in range(self._gradients_posted, len(self._round_names) - (params is not None)):
             if not self._round_names[index] <= self._ready:
                 break
@@ -137,7 +144,7 @@ class ReshardGroup:
                 self._post_balance()
 
     def _post_balance(self) -> None:
-        """In a layout's first step: what guests computed with, less what hosts hold, is zero."""
+        """In a generation's first step: the parameters received, less those sent, sum to zero."""
         self._balance = torch.zeros(1, dtype=torch.int64, device=device.current())
         mine = sum(round_.checksum() for round_ in self._parameter_rounds)
         self._balance += -mine if self._IS_HEALTHY else mine
@@ -151,120 +158,10 @@ class ReshardGroup:
                 raise RuntimeError("a guest's parameters are not the hosts'")
 
     def total(self, tensor: torch.Tensor) -> torch.Tensor:
-        """The sum over the bridge of a small tensor, in place."""
+        """The sum over the group of a small tensor, in place."""
         self._group.allreduce([tensor]).wait()
         return tensor
 
     def largest(self, tensor: torch.Tensor) -> torch.Tensor:
         self._group.allreduce([tensor], torch.distributed.ReduceOp.MAX).wait()
         return tensor
-
-
-def _bytes(count: int) -> torch.Tensor:
-    return torch.empty(count, dtype=torch.uint8, device=device.current())
-
-
-class HealthyEnd(ReshardGroup):
-    """Sends this rank's shard of the parameters, and adds the guests' gradients to it."""
-
-    _IS_HEALTHY = True
-
-    def __init__(
-        self, group: Any, chunks: Sequence[Any], shards: StageShards, degraded: list[DegradedRank]
-    ) -> None:
-        self._degraded = degraded
-        super().__init__(group, chunks, shards)
-        for round_ in self._parameter_rounds + self._gradient_rounds:
-            round_.stage_in(_bytes(round_.nbytes))
-
-    def _pieces(self, info: ParamInfo, gradients: bool) -> Iterable[tuple[int, Any]]:
-        me = info.grid.owner_at(self._group.rank())
-        if me and me.replica in self._shards.owning_replicas(info):
-            for peer, guest in enumerate(self._degraded, self._shards.group_size):
-                for route in self._routes(info, gradients, guest, me):
-                    yield peer, route.host
-
-    def begin_step(self, iteration: int, microbatches: int, loss_scale: torch.Tensor) -> None:
-        numbers = self._step_numbers
-        numbers[0], numbers[1], numbers[2:] = iteration, microbatches, loss_scale
-        if self._expert_biases:
-            torch._foreach_copy_(self._biases_in_header, self._expert_biases)
-        self._header_sent = self._group.broadcast([self._header])
-        self._begin_step()
-
-    def _need_parameters(self, last_round: int, *hook_arguments: Any) -> None:
-        # In step with this rank's own forward: a send that waits for a guest holds up the GPU.
-        for round_ in self._parameter_rounds[
-            self._parameters_posted : last_round + ROUNDS_IN_FLIGHT
-        ]:
-            round_.send()
-            self._parameters_posted += 1
-
-    def _post_gradients(self, index: int) -> None:
-        self._gradient_rounds[index].receive()
-
-    def add_degraded_gradients(self) -> None:
-        self.gradients_ready()
-        self._header_sent.wait()
-        for round_ in self._parameter_rounds:
-            round_.wait()
-        for round_ in self._gradient_rounds:
-            round_.unpack(torch._foreach_add_)
-        self._check_balance()
-
-
-class DegradedEnd(ReshardGroup):
-    """Pulls the parameters that this rank computes with, and pushes their gradients."""
-
-    _IS_HEALTHY = False
-
-    def __init__(
-        self, group: Any, chunks: Sequence[Any], shards: StageShards, tp_rank: int, degree: int
-    ) -> None:
-        self._me = DegradedRank(tp_rank, degree, shares_of(chunks))
-        self._parameters_unpacked = 0
-        self.gradient_scale = 1.0
-        super().__init__(group, chunks, shards)
-        largest = max(r.nbytes for r in self._parameter_rounds + self._gradient_rounds)
-        slots = [_bytes(largest) for _ in self._gradient_rounds[:ROUNDS_IN_FLIGHT]]
-        for rounds in (self._parameter_rounds, self._gradient_rounds):
-            for index, round_ in enumerate(rounds):
-                round_.stage_in(slots[index % ROUNDS_IN_FLIGHT])
-
-    def _pieces(self, info: ParamInfo, gradients: bool) -> Iterable[tuple[int, Any]]:
-        for route in self._routes(info, gradients, self._me):
-            yield info.grid.group_rank(route.owner), route.guest
-
-    def await_step(self) -> tuple[int, int, float]:
-        """The next step's iteration, microbatches over all replicas, and loss scale."""
-        self._group.broadcast([self._header]).wait()
-        iteration, microbatches, loss_scale = self._step_numbers.tolist()
-        if self._expert_biases:
-            torch._foreach_copy_(self._expert_biases, self._biases_in_header)
-        self._parameters_unpacked = 0
-        self._begin_step()
-        return int(iteration), int(microbatches), loss_scale
-
-    def _need_parameters(self, last_round: int, *hook_arguments: Any) -> None:
-        rounds = self._parameter_rounds
-        while True:
-            # No further than hosts have sent: a receive that waits would hold up the GPU.
-            free = min(self._parameters_unpacked, last_round) + ROUNDS_IN_FLIGHT
-            for round_ in rounds[self._parameters_posted : free]:
-                round_.receive()
-                self._parameters_posted += 1
-            if self._parameters_unpacked > last_round:
-                return
-            rounds[self._parameters_unpacked].unpack(torch._foreach_copy_)
-            self._parameters_unpacked += 1
-
-    def _post_gradients(self, index: int) -> None:
-        if index >= ROUNDS_IN_FLIGHT:
-            self._gradient_rounds[index - ROUNDS_IN_FLIGHT].wait()
-        self._gradient_rounds[index].send(self.gradient_scale)
-
-    def finish_gradients(self) -> None:
-        self.gradients_ready()
-        for round_ in self._gradient_rounds:
-            round_.wait()
-        self._check_balance()

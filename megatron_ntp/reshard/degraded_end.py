@@ -1,0 +1,79 @@
+"""A degraded rank's end of the reshard group: it takes parameters in, and sends gradients.
+
+Its DDP only accumulates. Where that would reduce a finished gradient, the gradient is marked as
+ready, and a round is weighed and sent once all its gradients are.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+
+from megatron_ntp.compat import ddp
+from megatron_ntp.layout.shards import ParamInfo, StageShards
+from megatron_ntp.reshard.group import (
+    ROUNDS_IN_FLIGHT,
+    DegradedRank,
+    ReshardGroup,
+    shares_of,
+    staging_memory,
+)
+
+
+class DegradedEnd(ReshardGroup):
+    _IS_HEALTHY = False
+
+    def __init__(
+        self, group: Any, chunks: Sequence[Any], shards: StageShards, tp_rank: int, degree: int
+    ) -> None:
+        self._me = DegradedRank(tp_rank, degree, shares_of(chunks))
+        self._parameters_unpacked = 0
+        self.gradient_weight = 1.0
+        super().__init__(group, chunks, shards)
+        largest = max(r.nbytes for r in self._parameter_rounds + self._gradient_rounds)
+        slots = [staging_memory(largest) for _ in self._gradient_rounds[:ROUNDS_IN_FLIGHT]]
+        for rounds in (self._parameter_rounds, self._gradient_rounds):
+            for index, round_ in enumerate(rounds):
+                round_.stage_in(slots[index % ROUNDS_IN_FLIGHT])
+        ddp.stop_gathering_parameters(chunks)
+        ddp.instead_of_reducing(chunks, self.gradients_ready)
+
+    def _pieces(self, info: ParamInfo, gradients: bool) -> Iterable[tuple[int, Any]]:
+        for owner, _, own_box in self._routes(info, gradients, self._me):
+            yield info.grid.group_rank(owner), own_box
+
+    def await_step(self) -> tuple[int, int, float]:
+        """The next step's iteration, microbatches over all replicas, and loss scale."""
+        self._group.broadcast([self._header]).wait()
+        iteration, microbatches, loss_scale = self._step_numbers.tolist()
+        if self._expert_biases:
+            torch._foreach_copy_(self._expert_biases, self._biases_in_header)
+        self._parameters_unpacked = 0
+        self._begin_step()
+        return int(iteration), int(microbatches), loss_scale
+
+    def _need_parameters(self, last_round: int, *hook_arguments: Any) -> None:
+        rounds = self._parameter_rounds
+        while True:
+            # No further than has been sent: a receive that waits would hold up the GPU.
+            free = min(self._parameters_unpacked, last_round) + ROUNDS_IN_FLIGHT
+            for round_ in rounds[self._parameters_posted : free]:
+                round_.receive()
+                self._parameters_posted += 1
+            if self._parameters_unpacked > last_round:
+                return
+            rounds[self._parameters_unpacked].unpack(torch._foreach_copy_)
+            self._parameters_unpacked += 1
+
+    def _post_gradients(self, index: int) -> None:
+        if index >= ROUNDS_IN_FLIGHT:
+            self._gradient_rounds[index - ROUNDS_IN_FLIGHT].wait()
+        self._gradient_rounds[index].send(self.gradient_weight)
+
+    def finish_gradients(self) -> None:
+        """After the step's last backward pass: send all that is left, and wait for it to go."""
+        ddp.check_gradients(self._chunks)
+        self.gradients_ready()
+        for round_ in self._gradient_rounds:
+            round_.wait()
+        self._check_balance()

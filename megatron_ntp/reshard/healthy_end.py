@@ -1,0 +1,82 @@
+"""A healthy rank's end of the reshard group: it sends parameters, and takes gradients in.
+
+The degraded ranks' gradients arrive while DDP reduces the healthy ranks' own. Each rank receives
+only the elements that its optimizer owns, and adds them to `main_grad` after that reduction.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from megatron_ntp.compat import ddp
+from megatron_ntp.layout.shards import ParamInfo, StageShards
+from megatron_ntp.reshard.group import (
+    ROUNDS_IN_FLIGHT,
+    DegradedRank,
+    ReshardGroup,
+    staging_memory,
+)
+
+
+class HealthyEnd(ReshardGroup):
+    _IS_HEALTHY = True
+
+    def __init__(
+        self, group: Any, chunks: Sequence[Any], shards: StageShards, degraded: list[DegradedRank]
+    ) -> None:
+        self._degraded = degraded
+        super().__init__(group, chunks, shards)
+        for round_ in self._parameter_rounds + self._gradient_rounds:
+            round_.stage_in(staging_memory(round_.nbytes))
+        ddp.after_starting_each_reduction(chunks, self.gradients_ready)
+        ddp.after_all_reductions(chunks, self._add_degraded_gradients)
+
+    def _pieces(self, info: ParamInfo, gradients: bool) -> Iterable[tuple[int, Any]]:
+        me = info.grid.owner_at(self._group.rank())
+        if me and me.replica in self._shards.owning_replicas(info):
+            for peer, degraded in enumerate(self._degraded, self._shards.group_size):
+                for _, own_box, _ in self._routes(info, gradients, degraded, me):
+                    yield peer, own_box
+
+    def begin_step(self, iteration: int, microbatches: int, loss_scale: torch.Tensor) -> None:
+        numbers = self._step_numbers
+        numbers[0], numbers[1], numbers[2:] = iteration, microbatches, loss_scale
+        if self._expert_biases:
+            torch._foreach_copy_(self._biases_in_header, self._expert_biases)
+        self._header_sent = self._group.broadcast([self._header])
+        self._begin_step()
+
+    def _need_parameters(self, last_round: int, *hook_arguments: Any) -> None:
+        # In step with this rank's own forward: a send that waits for its peer holds up the GPU.
+        for round_ in self._parameter_rounds[
+            self._parameters_posted : last_round + ROUNDS_IN_FLIGHT
+        ]:
+            round_.send()
+            self._parameters_posted += 1
+
+    def _post_gradients(self, index: int) -> None:
+        self._gradient_rounds[index].receive()
+
+    def _add_degraded_gradients(self) -> None:
+        self.gradients_ready()
+        self._header_sent.wait()
+        for round_ in self._parameter_rounds:
+            round_.wait()
+        for round_ in self._gradient_rounds:
+            round_.unpack(torch._foreach_add_)
+        self._check_balance()
+        if not self._chunks[0].ddp_config.use_distributed_optimizer:
+            self._share_owned_parts()
+
+    def _share_owned_parts(self) -> None:
+        """Under plain DDP every rank needs the whole sum, and each has received only its part."""
+        for bucket, group in ddp.buckets(self._chunks):
+            grads = bucket.grad_data
+            even = grads.numel() - grads.numel() % group.size()
+            if even:
+                mine = grads[:even].view(group.size(), -1)[group.rank()]
+                dist.all_gather_into_tensor(grads[:even], mine, group=group)
+            if even < grads.numel():
+                dist.broadcast(grads[even:], group=group, group_src=group.size() - 1)
