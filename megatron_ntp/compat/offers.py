@@ -169,13 +169,16 @@ def _assigned_by_methods(cls: type, name: str) -> bool:
     )
 
 
+def class_has(cls: type, name: str) -> bool:
+    """A field counts, and so does an attribute that its methods assign."""
+    is_field = name in getattr(cls, "__dataclass_fields__", ())
+    return hasattr(cls, name) or is_field or _assigned_by_methods(cls, name)
+
+
 def has(path: str, name: str) -> bool:
-    """For a class, a field counts, and so does an attribute that its methods assign."""
     if (owner := find(path)) is None:
         return False
-    if hasattr(owner, name) or name in getattr(owner, "__dataclass_fields__", ()):
-        return True
-    return inspect.isclass(owner) and _assigned_by_methods(owner, name)
+    return class_has(owner, name) if inspect.isclass(owner) else hasattr(owner, name)
 
 
 def parameters(function: Any) -> list[str]:
