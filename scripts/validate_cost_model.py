@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from megatron_ntp.errors import UserError
 from megatron_ntp.estimate.config.model import Model
-from megatron_ntp.estimate.cost.estimates import LossEstimate, estimate_loss
+from megatron_ntp.estimate.cost.loss import LossEstimate, estimate_loss
 from megatron_ntp.layout.split import even_span
 
 

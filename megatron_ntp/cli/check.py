@@ -6,15 +6,22 @@ import json
 import os
 import sys
 from contextlib import redirect_stdout
-from dataclasses import asdict
 from typing import Any
+
+import msgspec
 
 from megatron_ntp.compat import offers, patches
 from megatron_ntp.compat.quiet import quietly
 from megatron_ntp.config import NtpConfig, Parser, at_least
 from megatron_ntp.console import say
 from megatron_ntp.errors import UserError
-from megatron_ntp.estimate.cost.estimates import estimate_loss
+from megatron_ntp.estimate.cost.loss import (
+    LossEstimate,
+    cost_model,
+    estimate_loss,
+    fatal_loss_warning,
+)
+from megatron_ntp.layout.placement import place
 from megatron_ntp.units import GIB
 
 
@@ -50,31 +57,39 @@ def _validated(arguments: list[str], config: NtpConfig, world_size: int) -> Any:
     return args
 
 
-def _describe(result: dict[str, Any]) -> str:
-    if not result["ok"]:
-        lines = [f"  {flag}: {reason}" for flag, reason in result["reasons"].items()]
-        return "\n".join(["No: this job cannot run with NTP.", *lines])
-    step, degraded = result["step_seconds"], result["degraded_step_seconds"]
+def _say_no(reasons: dict[str, str], refused: list[str], as_json: bool) -> int:
+    steps = {"step_seconds": None, "degraded_step_seconds": None}
+    result = {"ok": False, **steps, "refused": refused, "reasons": reasons}
+    lines = (f"  {flag}: {reason}" for flag, reason in reasons.items())
+    text = "\n".join(["No: this job cannot run with NTP.", *lines])
+    print(json.dumps(result, indent=2) if as_json else text)
+    return 1
+
+
+def _describe(loss: LossEstimate, warning: str | None) -> str:
+    def memory(size: int) -> str:
+        overflow = " - does not fit" if size > loss.gpu_capacity_bytes else ""
+        return f"{size / GIB:.1f} of {loss.gpu_capacity_bytes / GIB:.0f} GiB{overflow}"
+
+    step = loss.step_seconds
     rows = {
-        "parameters": f"{result['parameters']:,}",
-        "GPUs that one loss slows down": f"{result['team_gpus']:,}",
-        "attention kernel": "fused" if result["fused_attention"] else "unfused",
+        "parameters": f"{loss.parameters:,}",
+        "GPUs that one loss slows down": f"{loss.team_gpus:,}",
+        "attention kernel": "fused" if loss.fused_attention else "unfused",
         "step": f"{step:.3g} s",
-        "step after one loss": f"{degraded:.3g} s ({degraded / step - 1:+.1%})"
-        if degraded
-        else "-",
+        "step after one loss": "none: the job ends",
+        "GPU memory": memory(loss.gpu_memory_bytes),
     }
-    for label, key in (
-        ("GPU memory", "gpu_memory_bytes"),
-        ("  after one loss, on a host", "host_gpu_memory_bytes"),
-        ("  after one loss, on the guest", "guest_gpu_memory_bytes"),
-    ):
-        capacity = result["gpu_capacity_bytes"]
-        warning = " - does not fit" if (result[key] or 0) > capacity else ""
-        rows[label] = f"{(result[key] or 0) / GIB:.1f} of {capacity / GIB:.0f} GiB{warning}"
-    rows["host memory for the mirror"] = f"{result['mirror_bytes_per_rank'] / GIB:.1f} GiB a rank"
+    if degraded := loss.degraded_step_seconds:
+        rows |= {
+            "step after one loss": f"{degraded:.3g} s ({degraded / step - 1:+.1%})",
+            "  after one loss, healthy rank": memory(loss.healthy_gpu_memory_bytes),
+            "  after one loss, degraded rank": memory(loss.degraded_gpu_memory_bytes),
+            "host memory for the mirror": f"{loss.mirror_bytes_per_rank / GIB:.1f} GiB a rank",
+        }
     table = [f"  {label:32}{value}" for label, value in rows.items()]
-    return "\n".join(["Yes: this job can run with NTP. Estimated by the cost model:", *table])
+    heading = "Yes: this job can run with NTP. Estimated by the cost model:"
+    return "\n".join(filter(None, [heading, *table, warning]))
 
 
 def main(argv: list[str]) -> int:
@@ -93,18 +108,28 @@ def main(argv: list[str]) -> int:
         # It is not run, but the Megatron beside it is the one that its job would import.
         sys.path.insert(0, os.path.dirname(os.path.realpath(script)))
     config, arguments = NtpConfig.split_from([*rest, "--enable-ntp"])
-    world_size = options.world_size - config.spares
-    result: dict[str, Any] = {"ok": False, "step_seconds": None, "degraded_step_seconds": None}
     try:
         config.check_against(options.world_size)
         with quietly(), redirect_stdout(io.StringIO()):
-            args = _validated(arguments, config, world_size)
+            args = _validated(arguments, config, options.world_size - config.spares)
     except UserError as error:
         reasons = getattr(error, "reasons", {})
-        result |= {"refused": list(reasons), "reasons": reasons or {"error": str(error)}}
-    else:
-        ours = {"ntp_min_tp_size": config.min_tp_size, "ntp_domain_size": config.domain_size}
-        estimate = asdict(estimate_loss(vars(args) | ours, world_size, options.hardware))
-        result |= {"ok": True, "refused": [], "reasons": {}, **estimate}
-    print(json.dumps(result, indent=2) if options.json else _describe(result))
-    return 0 if result["ok"] else 1
+        return _say_no(reasons or {"error": str(error)}, list(reasons), options.json)
+    flags = vars(args) | {
+        "ntp_spares": config.spares,
+        "ntp_min_tp_size": config.min_tp_size,
+        "ntp_domain_size": config.domain_size,
+    }
+    cost = cost_model(flags, options.world_size, options.hardware)
+    # Unless the flag says otherwise, any rank is taken to be able to join any TP group.
+    size = config.domain_size
+    domains = [rank // size for rank in range(options.world_size)] if size else []
+    if not place(cost.job.topology(domains), config.failed_ranks):
+        reasons = {"--ntp-failed-ranks": "no replica can run without these ranks"}
+        return _say_no(reasons, list(reasons), options.json)
+    loss = estimate_loss(flags, options.world_size, options.hardware)
+    if warning := fatal_loss_warning(cost, config.failed_ranks, domains):
+        loss = msgspec.structs.replace(loss, degraded_step_seconds=None)
+    result = {"ok": True, "refused": [], "reasons": {}, **msgspec.to_builtins(loss)}
+    print(json.dumps(result, indent=2) if options.json else _describe(loss, warning))
+    return 0

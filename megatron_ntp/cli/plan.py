@@ -13,6 +13,7 @@ from megatron_ntp.config import Parser, at_least
 from megatron_ntp.errors import UserError
 from megatron_ntp.estimate.config.flag_kinds import command_line
 from megatron_ntp.estimate.config.job_config import Config, add_config_arguments, config_from
+from megatron_ntp.estimate.cost.loss import fatal_loss_warning
 from megatron_ntp.estimate.search import ranking as search
 from megatron_ntp.estimate.search.ranking import Candidate, Ranking, Space
 from megatron_ntp.estimate.search.trial import run_trials
@@ -112,8 +113,8 @@ def _describe(plan: Candidate, goal: _Goal) -> dict[str, Any]:
         "virtual_stages": job.virtual_stages,
         "dp": job.dp,
         "cp": job.cp,
-        "ep": job.ep,
-        "expert_tp": job.expert_tp if job.model.experts else None,
+        "ep": job.spec.ep,
+        "expert_tp": job.spec.expert_tp if job.model.experts else None,
         "micro_batch": job.micro_batch,
         "sequence_parallel": job.sequence_parallel,
         "recompute": job.recompute or "none",
@@ -129,7 +130,7 @@ def _describe(plan: Candidate, goal: _Goal) -> dict[str, Any]:
     }
 
 
-def _terminal(result: dict[str, Any]) -> str:
+def _terminal(result: dict[str, Any], best: Candidate) -> str:
     sizes = {"tp": "TP", "pp": "PP", "virtual_stages": "virtual", "dp": "DP"}
     if any(plan["cp"] > 1 for plan in result["plans"]):
         sizes["cp"] = "CP"
@@ -153,10 +154,12 @@ def _terminal(result: dict[str, Any]) -> str:
     table = render([(*headings, "tokens/s", "days", "ms/token"), *rows], text_columns=0)
     steps = sorted(result["step_seconds_by_recompute"].items(), key=lambda item: item[1])
     modes = ", ".join(f"{mode} {duration(seconds)}" for mode, seconds in steps)
+    warning = fatal_loss_warning(best.cost)
+    caveat = f"A warning on the first plan. {warning}\n" if warning else ""
     return (
         f"Estimated for {result['world_size']:,} GPUs, failures included.\n\n{table}\n\n"
         f"Shortest estimated step by recomputation: {modes}.\n"
-        f"The first plan's flags:\n\n{shlex.join(result['flags'])}"
+        f"{caveat}The first plan's flags:\n\n{shlex.join(result['flags'])}"
     )
 
 
@@ -184,7 +187,7 @@ def main(argv: list[str]) -> int:
         "plans": plans,
         "step_seconds_by_recompute": _step_by_recompute(candidates),
     }
-    print(json.dumps(result, indent=2) if args.json else _terminal(result))
+    print(json.dumps(result, indent=2) if args.json else _terminal(result, ranked[0]))
     if plans[0]["meets_targets"]:
         return 0
     advice = " With `--set world-size=`, plan finds the fewest GPUs that do."

@@ -16,6 +16,7 @@ from megatron_ntp.estimate.config.inputs import suggestion
 from megatron_ntp.estimate.config.job_config import Config, add_config_arguments, config_from
 from megatron_ntp.estimate.config.settings import Failures
 from megatron_ntp.estimate.cost.estimates import CostModel
+from megatron_ntp.estimate.cost.loss import fatal_loss_warning
 from megatron_ntp.estimate.failures import simulator
 from megatron_ntp.estimate.failures.calibration import calibrated
 from megatron_ntp.estimate.failures.damage import History
@@ -105,11 +106,13 @@ def _notes(scenario: Scenario, failures: Failures, trace: Trace | None) -> list[
         f"ntp-boost assumes that a GPU may draw {recovery.max_gpu_power:g}x its normal limit, "
         f"and a group {recovery.max_group_power:g}x.",
     ]
-    if job.team_groups > 1:
+    if job.spec.team > 1:
         notes.append(
             f"A team of {job.team_gpus:,} GPUs runs in lockstep, so one fault slows all "
             f"of it, and drop-replicas drops all of it. The job has {job.teams:,}."
         )
+    if job.teams == 1 and (warning := fatal_loss_warning(scenario.cost)):
+        notes.append(f"{warning} It is launched again after the repair.")
     if not scenario.fits:
         size = scenario.cost.gpu_bytes(job.whole, job.teams)
         notes.append(f"Warning: even the healthy job does not fit; it needs {size / GIB:.0f} GiB.")
@@ -150,7 +153,7 @@ def main(argv: list[str]) -> int:
         "pp": job.pp,
         "dp": job.dp,
         "cp": job.cp,
-        "ep": job.ep,
+        "ep": job.spec.ep,
         "team_gpus": job.team_gpus,
         "step_seconds": scenario.step_seconds,
         "days": days,

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+import warm
 from megatron_ntp.cli import main
 
 ROOT = Path(__file__).parents[2]
@@ -32,6 +33,20 @@ def cli(capsys):
         if status == 2:
             return output.err
         return json.loads(output.out) if "--json" in words else output.out
+
+    return run
+
+
+@pytest.fixture
+def check(tmp_path):
+    """As `cli`, for `check`. It patches Megatron, so it gets a process of its own."""
+
+    def run(*words, status=0):
+        (tmp_path / "stdout").write_text("")
+        code = warm.Command(["check", *map(str, words)], {}, tmp_path).wait(120)
+        assert code == status, (tmp_path / "stderr").read_text()
+        output = (tmp_path / "stdout").read_text()
+        return json.loads(output) if "--json" in words else output
 
     return run
 

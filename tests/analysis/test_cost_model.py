@@ -1,13 +1,11 @@
-import dataclasses
-import json
-
 import pytest
 
 from megatron_ntp.errors import UserError
 from megatron_ntp.estimate.config.hardware import load_hardware
 from megatron_ntp.estimate.config.job import Job
 from megatron_ntp.estimate.config.job_config import load_config
-from megatron_ntp.estimate.cost.estimates import CostModel, estimate_loss
+from megatron_ntp.estimate.cost.estimates import CostModel
+from megatron_ntp.estimate.cost.loss import estimate_loss
 from megatron_ntp.estimate.cost.memory import activation_bytes
 from megatron_ntp.units import GIB
 from scripts import validate_cost_model as published
@@ -46,11 +44,10 @@ def test_one_lost_gpu(llama):
     job = Job.from_flags(llama, 1024)
     shard = job.parameters(job.whole, 0).dense
     assert 1 < loss.degraded_step_seconds / loss.step_seconds < 8 / 7
-    grown = loss.host_gpu_memory_bytes - loss.gpu_memory_bytes
+    grown = loss.healthy_gpu_memory_bytes - loss.gpu_memory_bytes
     assert grown == pytest.approx(12 * shard * (1 / 31 - 1 / 32), abs=2)
     assert loss.mirror_bytes_per_rank == pytest.approx(48 * shard / 31)
-    assert loss.gpu_memory_bytes < loss.guest_gpu_memory_bytes < loss.gpu_capacity_bytes
-    assert json.loads(json.dumps(dataclasses.asdict(loss)))["step_seconds"] == loss.step_seconds
+    assert loss.gpu_memory_bytes < loss.degraded_gpu_memory_bytes < loss.gpu_capacity_bytes
 
 
 def test_a_lone_replica_falls_back_to_the_next_degree_that_divides(llama):
@@ -58,7 +55,10 @@ def test_a_lone_replica_falls_back_to_the_next_degree_that_divides(llama):
     loss = estimate_loss(flags, 32, "h200")
     halved = estimate_loss(flags | {"tensor_model_parallel_size": 4}, 16, "h200")
     assert loss.degraded_step_seconds == pytest.approx(halved.step_seconds)
-    assert (loss.host_gpu_memory_bytes, loss.guest_gpu_memory_bytes) == (halved.gpu_memory_bytes, 0)
+    assert (loss.healthy_gpu_memory_bytes, loss.degraded_gpu_memory_bytes) == (
+        halved.gpu_memory_bytes,
+        0,
+    )
 
 
 def test_tp1_drops_a_replica_or_stops(llama):
@@ -122,12 +122,12 @@ def test_a_bad_hardware_file_is_named(tmp_path, text, message):
 
 
 @pytest.mark.parametrize(("recompute", "stored"), [(None, 9), ("selective", 2)])
-def test_a_guest_stores_the_kv_heads_that_attention_repeats(llama, recompute, stored):
+def test_a_degraded_rank_stores_the_kv_heads_that_attention_repeats(llama, recompute, stored):
     # At TP7, a rank's 9 query heads are split 7 + 2 over two groups, so each needs its own copy.
     def activations(groups):
         flags = {"num_query_groups": groups, "recompute_granularity": recompute}
         job = Job.from_flags(llama | flags | {"num_layers_per_virtual_pipeline_stage": None}, 1024)
-        return job, activation_bytes(job, job.whole._replace(degree=7, guest=True))
+        return job, activation_bytes(job, job.whole._replace(degree=7, is_degraded=True))
 
     (job, grouped), (_, one_kv_head) = activations(8), activations(1)
     a_head = 2 * 128 * 2 * job.tokens(7) * job.model.layers  # keys and values, in bf16

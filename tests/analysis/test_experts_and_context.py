@@ -10,9 +10,11 @@ from megatron_ntp.estimate.config.job_config import load_config
 from megatron_ntp.estimate.config.model import Model
 from megatron_ntp.estimate.config.settings import Recovery
 from megatron_ntp.estimate.cost import memory
-from megatron_ntp.estimate.cost.estimates import CostModel, estimate_loss, layout_after
+from megatron_ntp.estimate.cost.estimates import CostModel
+from megatron_ntp.estimate.cost.loss import estimate_loss
+from megatron_ntp.estimate.cost.teams import layout_after, placed
 from megatron_ntp.estimate.failures import strategies
-from megatron_ntp.estimate.failures.damage import follow, placed
+from megatron_ntp.estimate.failures.damage import follow
 from megatron_ntp.estimate.failures.outages import Outage
 from megatron_ntp.estimate.failures.scenario import Scenario
 from scripts import validate_cost_model as published
@@ -59,33 +61,33 @@ def test_published_runs_in_bf16_within_ten_percent():
     ],
 )
 def test_the_tp_groups_of_a_team(mixtral, changes, groups):
-    assert Job.from_flags(mixtral | changes, 512).team_groups == groups
+    assert Job.from_flags(mixtral | changes, 512).spec.team == groups
 
 
 def test_ep8_becomes_ep7_with_two_experts_on_its_busiest_rank(mixtral):
     job = Job.from_flags(mixtral, 512)
-    (whole, healthy), (guest, degraded) = after_losing(job, 5)
-    assert (whole, healthy, guest, degraded) == (job.whole, 15, TeamShape(True, 7, 1, 7), 1)
+    (whole, healthy), (narrow, degraded) = after_losing(job, 5)
+    assert (whole, healthy, narrow, degraded) == (job.whole, 15, TeamShape(True, 7, 1, 7), 1)
     assert job.expert_share(whole) == (8, 1, 1, 14336, 8 * 4096 * 2 / 8)
-    assert job.expert_share(guest) == (7, 1, 2, 14336, 7 * 4096 * 2 / 8)
-    assert job.parameters(guest, 1).experts == 8 * 2 * EXPERT
+    assert job.expert_share(narrow) == (7, 1, 2, 14336, 7 * 4096 * 2 / 8)
+    assert job.parameters(narrow, 1).experts == 8 * 2 * EXPERT
     # Experts are most of the work, and the busiest rank has 14/8 as much of it.
-    assert 1.5 < 1 / CostModel(job, H100).speed(guest) < 14 / 8
+    assert 1.5 < 1 / CostModel(job, H100).speed(narrow) < 14 / 8
 
 
-def test_a_guest_holds_whole_experts_and_waits_for_its_narrowest_replica(mixtral):
+def test_a_degraded_team_holds_whole_experts_and_waits_for_its_narrowest_replica(mixtral):
     job = Job.from_flags(mixtral | TP2, 512)
     assert job.expert_share(job.whole)[:4] == (8, 2, 1, 7168)
-    guest = after_losing(job, 0)[1][0]
-    assert (guest, job.expert_share(guest)[:4]) == (TeamShape(True, 15, 1, 8), (15, 1, 1, 14336))
+    narrow = after_losing(job, 0)[1][0]
+    assert (narrow, job.expert_share(narrow)[:4]) == (TeamShape(True, 15, 1, 8), (15, 1, 1, 14336))
     assert after_losing(replace(job, min_tp=2), 0)[1][0] == TeamShape(True, 14, 2, 7)
 
 
-def test_a_lone_team_splits_into_hosts_and_a_guest(mixtral):
+def test_a_lone_team_splits_into_a_healthy_and_a_degraded_one(mixtral):
     job = Job.from_flags(mixtral, 32)
     assert after_losing(job, 9) == ((TeamShape(False, 4, 1, 4), 1), (TeamShape(True, 3, 1, 3), 1))
     stock = estimate_loss(mixtral | {"expert_model_parallel_size": 4}, 16, "h100")
-    assert estimate_loss(mixtral, 32, "h100").host_gpu_memory_bytes == stock.gpu_memory_bytes
+    assert estimate_loss(mixtral, 32, "h100").healthy_gpu_memory_bytes == stock.gpu_memory_bytes
 
 
 def test_experts_are_sharded_over_teams_and_the_rest_over_all_replicas(mixtral):
@@ -151,7 +153,7 @@ def test_simulate_names_the_team(cli, configs):
     assert "(TP1 PP4 DP128 EP8)" in text and "A team of 32 GPUs" in text
 
 
-def test_a_job_waits_while_its_hosts_cannot_hold_the_optimizer(configs):
+def test_a_job_waits_while_its_healthy_teams_cannot_hold_the_optimizer(configs):
     config = load_config(configs / "deepseek-v3.yaml")
     scenario = Scenario(CostModel(config.job(), config.hardware), config.recovery)
     assert [scenario.running(scenario.without(n)).throughput > 0 for n in (1, 3)] == [True, False]

@@ -139,6 +139,7 @@ def test_a_mistake_is_named_with_its_line(write, line, message):
         ("world-size=5", "not a multiple of a replica's 2 GPUs"),
         ("global-batch-size=6", "global-batch-size 6 is not a multiple"),
         ("tensor-model-parallel-size=3", "does not divide 4 heads"),
+        ("ntp-min-tp-size=3", "ntp-min-tp-size 3 is above tensor-model-parallel-size 2"),
         ("num-layers=", "num-layers is not set"),
         ("expert-model-parallel-size=2", "does not divide 0 experts"),
         ("world-size", "expected KEY=VALUE"),

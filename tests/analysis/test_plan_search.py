@@ -61,7 +61,7 @@ def test_failures_change_the_winner(cli, configs, tmp_path):
     assert calm["step_seconds"] < stormy["step_seconds"]
 
 
-def test_a_plan_leaves_room_for_a_guest(configs):
+def test_a_plan_leaves_room_for_a_degraded_team(configs):
     config = load_config(configs / "llama3-70b.yaml")
     too_wide = [
         plan

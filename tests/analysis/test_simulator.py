@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 from megatron_ntp.estimate.config.job_config import load_config
 from megatron_ntp.estimate.config.settings import Recovery
 from megatron_ntp.estimate.cost.estimates import CostModel
+from megatron_ntp.estimate.cost.teams import placed
 from megatron_ntp.estimate.failures import simulator, strategies
-from megatron_ntp.estimate.failures.damage import Cluster, follow, placed
+from megatron_ntp.estimate.failures.damage import Cluster, follow
 from megatron_ntp.estimate.failures.outages import Blocks, Outage
 from megatron_ntp.estimate.failures.scenario import Scenario
 from megatron_ntp.layout.placement import Topology

@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from math import lcm
 from typing import Any, NamedTuple, Self
 
 from megatron_ntp.errors import UserError
@@ -11,13 +10,14 @@ from megatron_ntp.estimate.config.layers import Stage, pipeline_chunks, stages_o
 from megatron_ntp.estimate.config.model import Model, required
 from megatron_ntp.layout import split
 from megatron_ntp.layout.experts import experts_on, stock_grid
+from megatron_ntp.layout.job import JobSpec
 from megatron_ntp.layout.placement import Topology
 
 
 class TeamShape(NamedTuple):
     """Data-parallel replicas that run in lockstep, because they share their experts."""
 
-    guest: bool
+    is_degraded: bool
     ranks: int
     """In each pipeline stage."""
     degree: int
@@ -43,9 +43,20 @@ class HeldParameters(NamedTuple):
     experts: float
 
 
-def _check_parallelism(
-    flags: Mapping[str, Any], model: Model, tp: int, cp: int, ep: int, expert_tp: int
-) -> None:
+def _keeps_vocab(flags: Mapping[str, Any]) -> bool:
+    """What a rank reads off Megatron's model config, from the flags that the config is made of.
+
+    A size that was given, or that the tokenizer pads once, stays. Any other is padded anew
+    for each TP degree.
+    """
+    turned_off = flags.get("no_pad_vocab_size") or flags.get("disable_pad_vocab_size")
+    tokenizer_pads = flags.get("pad_vocab_size", not turned_off)
+    return bool(tokenizer_pads or flags.get("padded_vocab_size"))
+
+
+def _check_parallelism(flags: Mapping[str, Any], model: Model, spec: JobSpec) -> None:
+    tp, cp, expert_tp = spec.tp, spec.cp, spec.expert_tp
+    ep = flags.get("expert_model_parallel_size") or 1  # A dense job's spec ignores it.
     if not model.divides_by(tp):
         raise UserError(
             f"tensor-model-parallel-size {tp} does not divide {model.heads} heads, "
@@ -53,6 +64,8 @@ def _check_parallelism(
             + f" ({model.shared_ffn} in the shared expert)"
             * bool(model.shared_ffn)
         )
+    if (min_tp := flags.get("ntp_min_tp_size") or 1) > tp:
+        raise UserError(f"ntp-min-tp-size {min_tp} is above tensor-model-parallel-size {tp}")
     if cp > 1 and model.sequence % (2 * cp):
         raise UserError(f"seq-length {model.sequence} is not a multiple of 2 x CP {cp}")
     if ep > 1 and (not model.experts or model.experts % ep):
@@ -66,16 +79,23 @@ def _check_parallelism(
         raise UserError(f"experts at tensor-model-parallel-size {tp} need sequence-parallel")
 
 
+def _check_world_size(spec: JobSpec, world_size: int, spares: int) -> None:
+    gpus = spec.team * spec.tp * spec.pp
+    if world_size <= spares or (world_size - spares) % gpus:
+        unit = f"replica's {gpus} GPUs"
+        if spec.team > spec.cp:
+            unit = f"team's {gpus} GPUs (PP {spec.pp} x EP {spec.ep} x expert TP {spec.expert_tp})"
+        raise UserError(
+            f"world size {world_size}, less {spares} spares, is not a multiple of a {unit}"
+        )
+
+
 @dataclass(frozen=True, kw_only=True)
 class Job:
+    spec: JobSpec
     model: Model
-    tp: int
-    cp: int
-    dp: int
-    ep: int
-    expert_tp: int
     gathers_tokens: bool
-    """Whether hosts use the all-gather dispatcher, and not an all-to-all."""
+    """Whether healthy ranks use the all-gather dispatcher, and not an all-to-all."""
     stages: tuple[Stage, ...]
     virtual_stages: int
     micro_batch: int
@@ -96,23 +116,11 @@ class Job:
     @classmethod
     def from_flags(cls, flags: Mapping[str, Any], world_size: int) -> Self:
         """`flags` has argparse's names, from before or after Megatron's validation."""
-        model = Model.from_flags(flags)
-        tp, pp, cp, ep = (
-            flags.get(f"{kind}_parallel_size") or 1
-            for kind in ("tensor_model", "pipeline_model", "context", "expert_model")
-        )
-        expert_tp = (model.experts and flags.get("expert_tensor_parallel_size")) or tp
-        _check_parallelism(flags, model, tp, cp, ep, expert_tp)
-        spares, team_gpus = flags.get("ntp_spares") or 0, lcm(tp * cp, expert_tp * ep) * pp
-        if world_size <= spares or (world_size - spares) % team_gpus:
-            unit = "replica" if team_gpus == tp * cp * pp else "team"
-            raise UserError(
-                f"world size {world_size}, less {spares} spares, is not a multiple of "
-                f"a {unit}'s {team_gpus} GPUs"
-                + f" (PP {pp} x EP {ep} x expert TP {expert_tp})"
-                * (unit == "team")
-            )
-        dp = (world_size - spares) // (tp * cp * pp)
+        model, spares = Model.from_flags(flags), flags.get("ntp_spares") or 0
+        spec = JobSpec.from_flags(flags, world_size - spares, _keeps_vocab(flags))
+        _check_parallelism(flags, model, spec)
+        _check_world_size(spec, world_size, spares)
+        tp, pp, dp = spec.tp, spec.pp, spec.dp
         chunks = pipeline_chunks(flags, model.layers, pp)
         virtual = len(chunks) // pp
         micro_batch = flags.get("micro_batch_size") or 1
@@ -122,12 +130,8 @@ class Job:
         selective = flags.get("recompute_activations")
         by_block = flags.get("recompute_method") == "block"
         job = cls(
+            spec=spec,
             model=model,
-            tp=tp,
-            cp=cp,
-            dp=dp,
-            ep=ep,
-            expert_tp=expert_tp,
             gathers_tokens=flags.get("moe_token_dispatcher_type") == "allgather",
             stages=stages_of(chunks, pp, model.has_experts),
             virtual_stages=virtual,
@@ -157,8 +161,20 @@ class Job:
         return job
 
     @property
+    def tp(self) -> int:
+        return self.spec.tp
+
+    @property
     def pp(self) -> int:
-        return len(self.stages)
+        return self.spec.pp
+
+    @property
+    def dp(self) -> int:
+        return self.spec.dp
+
+    @property
+    def cp(self) -> int:
+        return self.spec.cp
 
     @property
     def world_size(self) -> int:
@@ -167,8 +183,8 @@ class Job:
     @cached_property
     def whole(self) -> TeamShape:
         """A team as launched. In a dense job it is one replica."""
-        ranks = lcm(self.tp * self.cp, self.expert_tp * self.ep)
-        return TeamShape(False, ranks, self.tp, ranks // (self.tp * self.cp))
+        groups = self.spec.team
+        return TeamShape(False, groups * self.tp, self.tp, groups // self.cp)
 
     @property
     def teams(self) -> int:
@@ -178,42 +194,17 @@ class Job:
     def team_gpus(self) -> int:
         return self.whole.ranks * self.pp
 
-    @property
-    def team_groups(self) -> int:
-        """The TP groups of a team in each stage."""
-        return self.whole.ranks // self.tp
-
-    def team_of(self, degrees: Sequence[int], guest: bool, min_tp: int = 1) -> TeamShape:
+    def team_of(self, degrees: Sequence[int], is_degraded: bool, min_tp: int = 1) -> TeamShape:
         """The team of replicas at these degrees. Those below `min_tp` drop out."""
         live = [degree for degree in degrees if degree >= min_tp]
-        return TeamShape(guest, self.cp * sum(live), min(live, default=0), len(live))
+        return TeamShape(is_degraded, self.cp * sum(live), min(live, default=0), len(live))
 
     def degraded_at(self, degree: int) -> TeamShape:
         """What a team becomes when one of its replicas falls to this degree."""
         return self.team_of([degree] + [self.tp] * (self.whole.replicas - 1), True, self.min_tp)
 
     def topology(self, domains: Sequence[int] = ()) -> Topology:
-        """For placement, with every smaller shape at which hosts can run stock Megatron."""
-        length, team = self.model.sequence // self.cp, self.team_groups
-        return Topology(
-            tp=self.tp,
-            pp=self.pp,
-            dp=self.dp * self.cp,
-            cp=self.cp,
-            team=team,
-            spares=self.spares,
-            fallback_degrees=tuple(
-                degree
-                for degree in range(self.tp - 1, self.min_tp - 1, -1)
-                if self.tp % degree == 0
-                and self.model.divides_by(degree)
-                and not (self.sequence_parallel and length % degree)
-            ),
-            fallback_teams=tuple(
-                size for size in range(self.cp, team, self.cp) if team % size == 0
-            ),
-            domains=domains,
-        )
+        return self.spec.topology(self.spares, self.min_tp, domains)
 
     @property
     def microbatches(self) -> int:
@@ -236,9 +227,9 @@ class Job:
         return self.tokens(degree) / (degree if self.sequence_parallel else 1)
 
     def expert_share(self, team: TeamShape) -> ExpertShare:
-        """A guest deals whole experts over all its ranks. Hosts keep what divides their team."""
-        model = self.model
-        tp, ep = (1, team.ranks) if team.guest else stock_grid(team.ranks, self.expert_tp, self.ep)
+        """A degraded team deals whole experts over its ranks. A healthy one keeps what divides."""
+        model, nominal = self.model, (self.spec.expert_tp, self.spec.ep)
+        tp, ep = (1, team.ranks) if team.is_degraded else stock_grid(team.ranks, *nominal)
         tokens = self.tokens(team.degree) * self.cp * team.replicas * ep * tp / team.ranks
         rows = tokens * model.active_experts / (model.experts or 1)
         return ExpertShare(ep, tp, experts_on(model.experts, ep, 0), model.expert_ffn // tp, rows)

@@ -1,22 +1,17 @@
 """The cost model that `check`, `simulate` and `plan` share."""
 
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from functools import cache, lru_cache
 from itertools import islice
 from math import sumprod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from megatron_ntp.estimate.config.hardware import Hardware, load_hardware
+from megatron_ntp.estimate.config.hardware import Hardware
 from megatron_ntp.estimate.config.job import Job, TeamShape
 from megatron_ntp.estimate.cost import memory
+from megatron_ntp.estimate.cost.teams import TeamCounts
 from megatron_ntp.estimate.cost.timing import Timing
-from megatron_ntp.estimate.failures.damage import Damage, placed
 from megatron_ntp.layout import batch
-
-type TeamCounts = tuple[tuple[TeamShape, int], ...]
-"""Each kind of team at work and how many there are of it: hosts, then guests from the largest."""
 
 _MOST_TEAMS_DEALT = 1024
 
@@ -24,23 +19,6 @@ _MOST_TEAMS_DEALT = 1024
 class Step(NamedTuple):
     seconds: float
     samples: int
-
-
-def layout_of(teams: Iterable[tuple[TeamShape, int]]) -> TeamCounts:
-    counts: Counter[TeamShape] = Counter()
-    for team, count in teams:
-        if team.ranks and count:
-            counts[team] += count
-    return tuple(sorted(counts.items(), key=lambda i: (not i[0].guest, i[0]), reverse=True))
-
-
-def layout_after(job: Job, damage: Damage, min_tp: int) -> TeamCounts:
-    """Replicas below `min_tp` drop out, and without hosts nothing runs."""
-    healthy = job.team_of(damage.healthy_degrees, guest=False)
-    if healthy.degree < min_tp:
-        return ()
-    degraded = ((job.team_of(degrees, True, min_tp), count) for degrees, count in damage.degraded)
-    return layout_of([(healthy, damage.healthy), *degraded])
 
 
 def _scaled_down(teams: Sequence[int], nominal: int) -> tuple[tuple[int, ...], int]:
@@ -113,7 +91,7 @@ class CostModel:
             team.replicas * (speeds[team] if speeds else self.dealt_pace(team)) for team in teams
         ]
         told = tuple(rate / rates[0] for rate in rates)
-        # Microbatches are dealt to teams, in units that give each replica of a host one turn.
+        # Microbatches are dealt to teams, in units that give each healthy replica one turn.
         unit, units = teams[0].replicas * job.quantum, job.microbatches // job.quantum
         if job.batch_policy == "shrink":
             dealt = batch.shrink(units, told)
@@ -122,7 +100,7 @@ class CostModel:
             scaled, nominal = _scaled_down(counts, job.dp // teams[0].replicas)
             dealt, samples = _most_dealt(units * nominal, told, scaled), job.global_batch
         slowest = max(
-            # Where a guest's share does not divide over its replicas, some of them run fillers.
+            # Where a team's share does not divide over its replicas, some of them run fillers.
             self.team_seconds(
                 team, batch.share_of([share * unit], 0, team.replicas, 0, job.quantum).rounds
             )
@@ -135,55 +113,18 @@ class CostModel:
     def fits(self, team: TeamShape, count: int = 1) -> bool:
         return self.gpu_bytes(team, count) <= self.hardware.memory_bytes
 
+    def can_run(self, layout: TeamCounts) -> bool:
+        """Fewer healthy teams each hold more optimizer state, and out of memory they end the job.
+
+        A job that is estimated to overflow even when whole is not judged by its memory.
+        """
+        if not layout:
+            return False
+        return self.fits(*layout[0]) or not self.fits(self.job.whole, self.job.teams)
+
     def lowest_degree(self) -> int:
         """The narrowest replica that the flags allow and memory holds; TP if there is none."""
         degree = self.job.tp
         while degree > self.job.min_tp and self.fits(self.job.degraded_at(degree - 1)):
             degree -= 1
         return degree
-
-
-@dataclass(frozen=True, kw_only=True)
-class LossEstimate:
-    """A job, healthy and after one lost GPU. Memory is that of the fullest rank.
-
-    `guest_gpu_memory_bytes` is 0 when the loss makes no guest. When it leaves nothing that can
-    run, `degraded_step_seconds` is None and every size after the loss is 0.
-    """
-
-    parameters: int
-    team_gpus: int
-    """Those that one lost GPU slows down."""
-    step_seconds: float
-    degraded_step_seconds: float | None
-    activation_bytes: int
-    gpu_memory_bytes: int
-    host_gpu_memory_bytes: int
-    guest_gpu_memory_bytes: int
-    gpu_capacity_bytes: int
-    mirror_bytes_per_rank: int
-    fused_attention: bool
-    """Whether the estimate took attention to be fused, as Transformer Engine's is by default."""
-
-
-def estimate_loss(flags: Mapping[str, Any], world_size: int, hardware: str) -> LossEstimate:
-    """What one lost GPU costs the job with these Megatron flags, under the exact batch policy."""
-    job = Job.from_flags({**flags, "ntp_batch_policy": "exact"}, world_size)
-    cost = CostModel(job, load_hardware(hardware).with_domain(flags.get("ntp_domain_size")))
-    # Spares are not counted on.
-    missing = {0, *range(job.world_size - job.spares, job.world_size)}
-    layout = layout_after(job, placed(job.topology(), missing), job.min_tp)
-    step = cost.step(layout) if layout else None
-    return LossEstimate(
-        parameters=job.model.parameters,
-        team_gpus=job.team_gpus,
-        step_seconds=cost.step_seconds,
-        degraded_step_seconds=step.seconds if step else None,
-        activation_bytes=int(memory.activation_bytes(job, job.whole)),
-        gpu_memory_bytes=cost.gpu_bytes(job.whole, job.teams),
-        host_gpu_memory_bytes=cost.gpu_bytes(*layout[0]) if layout else 0,
-        guest_gpu_memory_bytes=max((cost.gpu_bytes(team) for team, _ in layout[1:]), default=0),
-        gpu_capacity_bytes=cost.hardware.memory_bytes,
-        mirror_bytes_per_rank=memory.mirror_bytes(job, *layout[0]) if layout else 0,
-        fused_attention=job.model.fused_attention,
-    )

@@ -6,7 +6,7 @@ from megatron_ntp.units import GIB
 RUNTIME_BYTES = 3 * GIB  # The CUDA context, NCCL's buffers and the allocator's slack.
 STAGING_BYTES = GIB // 2
 STATE_BYTES = 12  # An fp32 master weight and Adam's two moments.
-MIRROR_COPIES = 4  # Two generations of the rank's own shard, and of its buddy's.
+MIRROR_COPIES = 4  # Two snapshots of the rank's own shard, and two of its buddy's.
 
 
 def _layer_bytes(job: Job, team: TeamShape, sparse: bool) -> float:
@@ -46,7 +46,7 @@ def activation_bytes(job: Job, team: TeamShape, stage: int = 0) -> float:
 
 
 def shard_parameters(job: Job, team: TeamShape, stage: int, healthy: int) -> float:
-    """The parameters whose optimizer state one rank holds, among `hosts` such teams."""
+    """The parameters whose optimizer state one rank holds, among `healthy` such teams."""
     held = job.parameters(team, stage)
     if not job.distributed_optimizer:
         return sum(held)
@@ -59,14 +59,14 @@ def _rank_bytes(job: Job, team: TeamShape, stage: int, healthy: int) -> float:
     total += RUNTIME_BYTES + activation_bytes(job, team, stage)
     if stage == job.pp - 1:
         total += (model.value_bytes + 4) * job.tokens(team.degree) * model.share(team.degree).vocab
-    if team.guest:
+    if team.is_degraded:
         return total + STAGING_BYTES
     state = STATE_BYTES - 4 * (model.value_bytes == 4) + 4 * (model.gradient_bytes == 2)
     return total + state * shard_parameters(job, team, stage, healthy)
 
 
 def gpu_bytes(job: Job, team: TeamShape, count: int = 1) -> int:
-    """On the fullest GPU of `count` such teams. Hosts share the optimizer; guests hold none."""
+    """On the fullest GPU of `count` such teams. Only healthy teams hold optimizer state."""
     return int(max(_rank_bytes(job, team, stage, count) for stage in job.telling_stages))
 
 

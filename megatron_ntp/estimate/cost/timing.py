@@ -60,7 +60,7 @@ class Timing:
     def _block_transfers(self) -> Passes:
         """Into and out of one block that is split by TP."""
         job, ring = self._job, self._tp_ring
-        if job.overlap_tp and not self._team.guest and self._team.degree == job.tp:
+        if job.overlap_tp and not self._team.is_degraded and self._team.degree == job.tp:
             return Passes(2 * ring, 2 * ring).times(OVERLAP_COST)
         # Under sequence parallelism, backward gathers one gradient in the open.
         return Passes(2 * ring, ring * (job.sequence_parallel + 2 * OVERLAP_COST))
@@ -90,7 +90,7 @@ class Timing:
         model, gpu, share = self._model, self._gpu, self._job.expert_share(self._team)
         sent = self._own_tokens * model.active_experts * self._token_bytes
         received = share.experts * share.rows * self._token_bytes
-        if self._job.gathers_tokens and not self._team.guest:
+        if self._job.gathers_tokens and not self._team.is_degraded:
             ranks = share.ep * share.tp
             one_way = gpu.ring(self._own_tokens * self._token_bytes * ranks, ranks)
         else:
@@ -152,9 +152,9 @@ class Timing:
         return max(stages), (sum(stages) - max(stages)) / job.virtual_stages
 
     def update_seconds(self, healthy: int, degraded_copies: Sequence[int]) -> float:
-        """What hosts spend outside the pipeline: gradient sync, the optimizer, the bridge.
+        """What `healthy` teams spend outside the pipeline: sync, resharding and the optimizer.
 
-        `guest_copies` are those that all guests hold, as `Job.copies` counts them.
+        `degraded_copies` are those that all degraded teams hold, as `Job.copies` counts them.
         """
         job, model, gpu, team = self._job, self._model, self._gpu, self._team
         stage = max(job.telling_stages, key=lambda stage: sum(job.parameters(team, stage)))
@@ -165,7 +165,7 @@ class Timing:
             held, job.copies(team), degraded_copies, strides, strict=True
         ):
             if size:
-                # Guests share the hosts' cards: each adds one shard's worth to a host's transfers.
+                # Each degraded copy adds one shard's worth to a healthy rank's transfers.
                 load = 1 + degraded / max(1, healthy * own - 1)
                 ranks = max(healthy * own, 2 if degraded else 1)
                 reduce += load * gpu.ring(size * model.gradient_bytes, ranks, stride)

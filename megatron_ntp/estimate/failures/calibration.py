@@ -8,16 +8,17 @@ from itertools import batched
 from megatron_ntp.errors import UserError
 from megatron_ntp.estimate.config.job import Job
 from megatron_ntp.estimate.config.settings import Recovery
-from megatron_ntp.estimate.cost.estimates import CostModel, TeamCounts, layout_of
+from megatron_ntp.estimate.cost.estimates import CostModel
+from megatron_ntp.estimate.cost.teams import TeamCounts, layout_of
 from megatron_ntp.estimate.failures.scenario import Scenario
 from megatron_ntp.events.run_log import RunLog
 
 
 def _layout(job: Job, tp_sizes: Sequence[int]) -> TeamCounts:
-    """Each replica has one group for each CP rank in the first stage. The fullest teams host."""
+    """A replica has a group for each CP rank in the first stage. The fullest teams are healthy."""
     teams = list(batched(tp_sizes[: job.dp * job.cp : job.cp], job.whole.replicas))
     fullest = max(map(sum, teams), default=0)
-    return layout_of((job.team_of(team, guest=sum(team) < fullest), 1) for team in teams)
+    return layout_of((job.team_of(team, is_degraded=sum(team) < fullest), 1) for team in teams)
 
 
 def sample_rates(log: RunLog, job: Job) -> dict[TeamCounts, float]:

@@ -2,39 +2,17 @@
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import compress, count
 from operator import ne
-from typing import NamedTuple
 
 import numpy as np
 
+from megatron_ntp.estimate.cost.teams import Damage, Degrees, placed
 from megatron_ntp.estimate.failures.outages import Outage
-from megatron_ntp.layout.placement import Team, Topology, place
-
-type Degrees = tuple[int, ...]
-"""Of a team's live replicas, narrowest first."""
-
-
-class Damage(NamedTuple):
-    healthy: int
-    healthy_degrees: Degrees
-    degraded: frozenset[tuple[Degrees, int]]
-    """Each kind of degraded team, and how many there are of it."""
-
-
-def placed(topology: Topology, missing: Collection[int]) -> Damage:
-    """As a real job finds it."""
-
-    def degrees(team: Team) -> Degrees:
-        return tuple(sorted(len(pipeline[0]) for pipeline in team[:: topology.cp]))
-
-    if (layout := place(topology, missing)) is None:
-        return Damage(0, (), frozenset())
-    degraded = frozenset(Counter(map(degrees, layout.degraded_teams)).items())
-    return Damage(len(layout.healthy_teams), degrees(layout.healthy_teams[0]), degraded)
+from megatron_ntp.layout.placement import Topology
 
 
 @lru_cache(maxsize=4096)

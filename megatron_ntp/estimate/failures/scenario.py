@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from megatron_ntp.estimate.config.job import TeamShape
 from megatron_ntp.estimate.config.settings import Recovery
-from megatron_ntp.estimate.cost.estimates import CostModel, TeamCounts, layout_after, layout_of
-from megatron_ntp.estimate.failures.damage import Cluster, Damage
+from megatron_ntp.estimate.cost.estimates import CostModel
+from megatron_ntp.estimate.cost.teams import Damage, TeamCounts, layout_after, layout_of
+from megatron_ntp.estimate.failures.damage import Cluster
 from megatron_ntp.estimate.failures.outages import Blocks
 from megatron_ntp.power.planner import Boost, PowerRange, boost
 
@@ -56,15 +57,13 @@ class Scenario:
         return Cluster(self.job.topology(_domain_numbers(self.domains)), self.recovery.repack)
 
     def _layout(self, damage: Damage, shrinks: bool) -> TeamCounts:
-        """With NTP, or else with whole teams only. A guest too large for memory is dropped."""
+        """With NTP, or else with whole teams only. A degraded team that overflows is dropped."""
         job = self.job
         if not shrinks:
-            whole = job.team_of(damage.healthy_degrees, guest=False) == job.whole
+            whole = job.team_of(damage.healthy_degrees, is_degraded=False) == job.whole
             return self.without(job.teams - damage.healthy) if whole else ()
         layout = layout_after(job, damage, self.min_tp)
-        return layout[:1] + tuple(
-            degraded for degraded in layout[1:] if self.cost.fits(degraded[0])
-        )
+        return layout[:1] + tuple((team, n) for team, n in layout[1:] if self.cost.fits(team))
 
     def without(self, teams: int) -> TeamCounts:
         return layout_of([(self.job.whole, self.job.teams - teams)])
@@ -76,8 +75,7 @@ class Scenario:
 
     def _running(self, layout: TeamCounts, boosted: bool = False) -> Running:
         job, cost = self.job, self.cost
-        # The fewer the hosts, the more optimizer state each holds. Past memory, the job waits.
-        if not layout or (self.fits and not cost.fits(*layout[0])):
+        if not cost.can_run(layout):
             return Running(0.0, 0, 0.0, job.dp)
         boosts = {team: self._boost(team, boosted) for team, _ in layout}
         speedups = {team: b.speedup for team, b in boosts.items()}

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from megatron_ntp.estimate.cost.estimates import TeamCounts
+from megatron_ntp.estimate.cost.teams import TeamCounts
 from megatron_ntp.estimate.failures.damage import History
 from megatron_ntp.estimate.failures.scenario import Scenario
 
@@ -49,7 +49,7 @@ def _intervals(
 def _teams_lost(scenario: Scenario, groups: np.ndarray) -> np.ndarray:
     """When any whole group may take any place."""
     job = scenario.job
-    return np.minimum(-(-np.maximum(groups, 0) // (job.pp * job.team_groups)), job.teams)
+    return np.minimum(-(-np.maximum(groups, 0) // (job.pp * job.spec.team)), job.teams)
 
 
 def _whole_teams(scenario: Scenario, lost: np.ndarray) -> _Intervals:

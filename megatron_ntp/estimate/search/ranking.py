@@ -4,7 +4,6 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
-from math import lcm
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -20,6 +19,7 @@ from megatron_ntp.estimate.cost.estimates import CostModel
 from megatron_ntp.estimate.failures import simulator, strategies
 from megatron_ntp.estimate.failures.damage import History
 from megatron_ntp.estimate.failures.scenario import Scenario
+from megatron_ntp.layout.job import JobSpec
 from megatron_ntp.layout.placement import Topology
 
 # What each searched choice sets. Whatever CONFIG says of these flags is replaced.
@@ -95,11 +95,11 @@ class Candidate:
     def peak_bytes(self) -> int:
         """Healthy, or with one GPU lost. A lone team that cannot shrink just waits."""
         job, size = self.job, self.cost.gpu_bytes
-        guest = job.degraded_at(job.tp - 1)
-        if job.whole.replicas > 1 and not self.cost.fits(guest):
-            guest = job.degraded_at(0)
+        degraded = job.degraded_at(job.tp - 1)
+        if job.whole.replicas > 1 and not self.cost.fits(degraded):
+            degraded = job.degraded_at(0)
         healthy = size(job.whole, max(1, job.teams - 1))
-        return max(healthy, size(guest)) if job.teams > 1 and guest.ranks else healthy
+        return max(healthy, size(degraded)) if job.teams > 1 and degraded.ranks else healthy
 
     @property
     def fits(self) -> bool:
@@ -200,10 +200,11 @@ class Space:
             if self.model.latents and cp > 1 and tp > 2:
                 continue  # NTP refuses it.
             for experts in self._options("ep", self._experts(tp)):
-                spread = experts.get("expert-tensor-parallel-size", tp)
-                spread *= experts.get("expert-model-parallel-size", 1)
+                ep = experts.get("expert-model-parallel-size", 1)
+                expert_tp = experts.get("expert-tensor-parallel-size") or tp
+                team = JobSpec(tp=tp, pp=pp, dp=1, cp=cp, ep=ep, expert_tp=expert_tp).team
                 flags = tensor | pipeline | context | experts
-                shapes.append(_Shape(flags, tp, cp, pp, lcm(tp * cp, spread) * pp))
+                shapes.append(_Shape(flags, tp, cp, pp, team * tp * pp))
         return shapes
 
     def world_sizes(self) -> list[int]:

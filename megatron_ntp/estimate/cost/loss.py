@@ -1,0 +1,118 @@
+"""What one lost GPU costs a job, and whether the job outlives it at all."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+
+from megatron_ntp.estimate.config.hardware import load_hardware
+from megatron_ntp.estimate.config.job import Job
+from megatron_ntp.estimate.cost import memory
+from megatron_ntp.estimate.cost.estimates import CostModel
+from megatron_ntp.estimate.cost.teams import layout_after, placed
+from megatron_ntp.layout.job import JobSpec
+from megatron_ntp.layout.placement import Topology, place
+from megatron_ntp.units import GIB
+
+
+class LossEstimate(msgspec.Struct, frozen=True, kw_only=True):
+    """A job, whole and after one lost GPU, as `check --json` gives it.
+
+    Memory is that of the fullest rank, and 0 where there is no such rank. When the loss ends
+    the job, `degraded_step_seconds` is None.
+    """
+
+    parameters: int
+    team_gpus: int
+    """Those that one lost GPU slows down."""
+    step_seconds: float
+    degraded_step_seconds: float | None
+    activation_bytes: int
+    gpu_memory_bytes: int
+    healthy_gpu_memory_bytes: int = msgspec.field(name="host_gpu_memory_bytes")
+    degraded_gpu_memory_bytes: int = msgspec.field(name="guest_gpu_memory_bytes")
+    gpu_capacity_bytes: int
+    mirror_bytes_per_rank: int
+    fused_attention: bool
+    """Whether the estimate took attention to be fused, as Transformer Engine's is by default."""
+
+
+def cost_model(flags: Mapping[str, Any], world_size: int, hardware: str) -> CostModel:
+    """Of the job with these Megatron flags, under the exact batch policy."""
+    job = Job.from_flags({**flags, "ntp_batch_policy": "exact"}, world_size)
+    return CostModel(job, load_hardware(hardware).with_domain(flags.get("ntp_domain_size")))
+
+
+def estimate_loss(flags: Mapping[str, Any], world_size: int, hardware: str) -> LossEstimate:
+    cost = cost_model(flags, world_size, hardware)
+    job = cost.job
+    # Spares are not counted on.
+    missing = {0, *range(job.world_size - job.spares, job.world_size)}
+    layout = layout_after(job, placed(job.topology(), missing), job.min_tp)
+    return LossEstimate(
+        parameters=job.model.parameters,
+        team_gpus=job.team_gpus,
+        step_seconds=cost.step_seconds,
+        degraded_step_seconds=cost.step(layout).seconds if cost.can_run(layout) else None,
+        activation_bytes=int(memory.activation_bytes(job, job.whole)),
+        gpu_memory_bytes=cost.gpu_bytes(job.whole, job.teams),
+        healthy_gpu_memory_bytes=cost.gpu_bytes(*layout[0]) if layout else 0,
+        degraded_gpu_memory_bytes=max((cost.gpu_bytes(team) for team, _ in layout[1:]), default=0),
+        gpu_capacity_bytes=cost.hardware.memory_bytes,
+        mirror_bytes_per_rank=memory.mirror_bytes(job, *layout[0]) if layout else 0,
+        fused_attention=job.model.fused_attention,
+    )
+
+
+def _single_losses(topology: Topology, failed: Collection[int]) -> list[set[int]]:
+    """The missing ranks after each loss that could be the worst. Idle spares count as missing."""
+    start = place(topology, failed)
+    assert start, "a job that cannot start has no loss to estimate"
+    spares = set(range(topology.nominal_size, topology.world_size))
+    missing = {*failed} | (spares - {*start.active_ranks})
+    groups = [group for pipeline in start.healthy_teams[0] for group in pipeline]
+    # In a whole job, every loss is alike.
+    return [missing | {group[0]} for group in (groups if failed else groups[:1])]
+
+
+def _why_no_layout(job: Job, missing: Collection[int], domains: Sequence[int]) -> str:
+    """Tries each limit alone, on a job that is otherwise free to take a smaller shape."""
+
+    def stops(spec: JobSpec, min_tp: int = 1) -> bool:
+        return not place(spec.topology(job.spares, min_tp, domains), missing)
+
+    free = replace(job.spec, can_reshard=True, keeps_vocab=True)
+    if stops(free):
+        return "at TP1 there is no lower degree"
+    causes = []
+    if stops(replace(free, can_reshard=job.spec.can_reshard)):
+        causes.append("saving from a smaller shape needs --ckpt-format torch_dist")
+    if stops(replace(free, keeps_vocab=job.spec.keeps_vocab)):
+        causes.append("under --no-pad-vocab-size a lower TP degree needs --padded-vocab-size")
+    if stops(free, job.min_tp):
+        causes.append(f"--ntp-min-tp-size {job.min_tp} rules out each lower divisor of TP")
+    return ", and ".join(causes)
+
+
+def fatal_loss_warning(
+    cost: CostModel, failed: Collection[int] = (), domains: Sequence[int] = ()
+) -> str | None:
+    """Says that one lost GPU ends a job that starts without the `failed` ranks, and why.
+
+    A coordinator ends the job when placement finds no layout, or when a healthy rank runs out of
+    memory. None if neither would happen.
+    """
+    job = cost.job
+    topology = job.topology(domains)
+    ends = f"{'Once its spares are used up, one' if job.spares else 'One'} lost GPU ends this job"
+    for missing in _single_losses(topology, failed):
+        layout = layout_after(job, placed(topology, missing), job.min_tp)
+        if not layout:
+            unit = "replica" if job.whole.replicas == 1 else "team of replicas"
+            unit += " that --ntp-failed-ranks leaves healthy" * bool(failed)
+            return f"{ends}: it has only one {unit}, and {_why_no_layout(job, missing, domains)}."
+        if not cost.can_run(layout):
+            size = f"{cost.gpu_bytes(*layout[0]) / GIB:.1f} of {cost.hardware.memory_gib:g} GiB"
+            return f"{ends}: a healthy rank would need an estimated {size}."
+    return None
