@@ -3,12 +3,12 @@
 import argparse
 import json
 from collections import Counter
-from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from megatron_ntp.config import Parser, at_least
 from megatron_ntp.errors import UserError

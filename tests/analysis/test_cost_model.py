@@ -110,7 +110,7 @@ def test_hardware_is_data(llama, tmp_path):
         ("base: h100\ntflop: 5\n", "gpu.yaml:2: unknown key 'tflop'; did you mean 'tflops'"),
         (
             "base: h100\nmatmul-efficiency: 70\n",
-            "gpu.yaml:2: matmul-efficiency must be from 0 to 1",
+            "gpu.yaml:2: matmul-efficiency must be above 0 and at most 1",
         ),
         ("tflops: 5\n", "missing memory-gib"),
     ],

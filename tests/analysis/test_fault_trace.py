@@ -54,7 +54,7 @@ def test_a_trace_as_people_save_it(read, text, encoding):
     [
         (CSV.replace("2.5", "soon"), "trace:4: event_time must be a number"),
         (CSV.replace("2.5", "2,5"), "trace:4: 5 cells under 4 headings"),
-        (CSV.replace("2.5", "1711756800"), "trace:4: event_time is in days"),
+        (CSV.replace("2.5", "1711756800"), "trace:4: event_time must be in days"),
         (CSV.replace("a,3.0", "c,3.0"), "trace:5: fault_end matches no .* 'nic' on 'c'"),
         (json.dumps(RECORDS, indent=1).replace("fault_end", "over"), "trace:26: event_type must"),
         (json.dumps(RECORDS, indent=1)[:-20], "trace:39: not valid JSON"),

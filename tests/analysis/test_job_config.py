@@ -5,6 +5,7 @@ import pytest
 from megatron_ntp.errors import UserError
 from megatron_ntp.estimate.config.flag_kinds import known_flags
 from megatron_ntp.estimate.config.job_config import load_config, megatron_flags
+from megatron_ntp.estimate.config.settings import Failures, Recovery
 
 CLEAN = "num-layers: 2\nlr: 1e-4\nswiglu: true\nfailures:\n  blast-radius: 2\n"
 LLAMA_3_8B = {
@@ -95,6 +96,35 @@ def test_a_config_as_people_save_it(write, content):
     assert load_config(write(content)).failures.blast_radius == 2
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16-le", "utf-16-be", "cp1252"])
+def test_a_value_keeps_its_letters_in_each_encoding(write, encoding):
+    mark = "\ufeff" if encoding.startswith("utf-16") else ""
+    path = write(f"{mark}save: /donn\xe9es/\u20ac\r".encode(encoding))
+    assert load_config(path).flags["save"] == "/donn\xe9es/\u20ac"
+
+
+def test_a_comment_in_any_other_encoding_does_no_harm(write):
+    path = write(f"# \u8a2d\u5b9a\u3001\n{CLEAN}".encode("shift_jis"))
+    assert load_config(path).flags["num-layers"] == 2
+
+
+@pytest.mark.parametrize(("content", "message"), [(b"", "is empty"), (b"PK\3\4\0", "not a text")])
+def test_a_file_without_text_is_named(write, content, message):
+    with pytest.raises(UserError, match=f"job.yaml: .*{message}"):
+        load_config(write(content))
+
+
+def test_each_kind_of_setting_is_read(write):
+    config = load_config(
+        write(
+            "failures: {hardware-share: .5, days: 1e2, gpus-lost: {GPU: 1, NIC: 02}}\n"
+            "recovery: {repack: yes, guest_speed: Degree, restart-seconds: 0}\n"
+        )
+    )
+    assert config.failures == Failures(hardware_share=0.5, days=100, gpus_lost={"gpu": 1, "nic": 2})
+    assert config.recovery == Recovery(repack=True, degraded_speed="degree", restart_seconds=0)
+
+
 def test_lists_and_words_that_yaml_would_misread(write):
     path = write(
         "data-path: [0.3, a, 0.7, b]\nsplit: 98,2,0\nntp-power-boost: off\n"
@@ -124,6 +154,10 @@ def test_lists_and_words_that_yaml_would_misread(write):
         ("ntp-spares: -1", "is not at least 0"),
         ("hardware: v100", "neither a file nor one of a100"),
         ("failures: {hardware-share: 78}", "must be from 0 to 1"),
+        ("failures: {days: 0}", "days must be above 0, not 0"),
+        ("failures: {gpus-lost: {GPU: 0}}", "gpu must be at least 1, not 0"),
+        ("recovery: {max-gpu-power: 0.3}", "must be a multiple of the normal limit"),
+        ("recovery: {guest-speed: fast}", "must be one of degree, measured"),
         ("save: \u201cdir\u201d", "typographic quotes"),
         ("data-path: [a", "not valid YAML"),
     ],

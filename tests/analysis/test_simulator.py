@@ -1,10 +1,9 @@
-from dataclasses import replace
-
 import numpy as np
 import pytest
 from event_samples import eventful_run, launch, step
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from megatron_ntp.estimate.config.job_config import load_config
 from megatron_ntp.estimate.config.settings import Recovery

@@ -1,30 +1,30 @@
 """A GPU and its links, as data."""
 
-from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import Annotated, Self
+
+from msgspec import Meta
+from msgspec.structs import replace
 
 from megatron_ntp.errors import UserError
-from megatron_ntp.estimate.config.inputs import Entry, read_settings, read_yaml, setting
+from megatron_ntp.estimate.config.inputs import read_yaml
+from megatron_ntp.estimate.config.schema import Count, Positive, Settings, read_settings
 from megatron_ntp.units import GIB
 
-
-def _efficiency(entry: Entry) -> float:
-    return min(entry.positive(), entry.share())
+Efficiency = Annotated[float, Meta(gt=0, le=1, description="above 0 and at most 1")]
 
 
-@dataclass(frozen=True, kw_only=True)
-class Hardware:
-    memory_gib: float = setting(Entry.positive)
-    tflops: float = setting(Entry.positive)
-    fp8_tflops: float = setting(Entry.positive)
-    matmul_efficiency: float = setting(_efficiency)
-    attention_efficiency: float = setting(_efficiency)
-    memory_bandwidth: float = setting(Entry.positive)
-    domain_size: int = setting(Entry.count)
-    domain_bandwidth: float = setting(Entry.positive)
-    network_bandwidth: float = setting(Entry.positive)
-    watts: float = setting(Entry.positive)
+class Hardware(Settings, frozen=True, kw_only=True):
+    memory_gib: Positive
+    tflops: Positive
+    fp8_tflops: Positive
+    matmul_efficiency: Efficiency
+    attention_efficiency: Efficiency
+    memory_bandwidth: Positive
+    domain_size: Count
+    domain_bandwidth: Positive
+    network_bandwidth: Positive
+    watts: Positive
 
     @property
     def memory_bytes(self) -> int:

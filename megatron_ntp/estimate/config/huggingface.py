@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from megatron_ntp.errors import UserError
 from megatron_ntp.estimate.config.inputs import Entry, read_text
+from megatron_ntp.estimate.config.schema import Count, read
 
 _GPT2_SIZES = {
     "n_layer": "num-layers",
@@ -124,20 +125,23 @@ class _File:
     def entry(self, key: str, default: object = None) -> Entry:
         return Entry(key, str(self.values.get(key, default)), self.where(key))
 
+    def count(self, key: str, default: int | None = None) -> int:
+        return read(self.entry(key, default), Count)
+
 
 def _expert_flags(file: _File, family: str) -> dict[str, object]:
     """Those that no single key gives."""
     flags: dict[str, object] = {}
-    layers = range(file.entry("num_hidden_layers").count())
+    layers = range(file.count("num_hidden_layers"))
     if family == "deepseek_v3":
         first = file.entry("first_k_dense_replace", 0).integer()
-        step = file.entry("moe_layer_freq", 1).count()
+        step = file.count("moe_layer_freq", 1)
         sparse = [layer >= first and layer % step == 0 for layer in layers]
         if shared := file.entry("n_shared_experts", 0).integer():
-            width = shared * file.entry("moe_intermediate_size").count()
+            width = shared * file.count("moe_intermediate_size")
             flags["moe-shared-expert-intermediate-size"] = width
     else:
-        step = file.entry("decoder_sparse_step", 1).count()
+        step = file.count("decoder_sparse_step", 1)
         if not isinstance(dense := file.values.get("mlp_only_layers", []), list):
             raise file.entry("mlp_only_layers").error("must be a list of layers")
         sparse = [layer not in dense and (layer + 1) % step == 0 for layer in layers]

@@ -1,16 +1,16 @@
 """Reads the files that people write, with errors that name the file, the line and the cause."""
 
-import codecs
-import dataclasses
 import difflib
+import io
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import yaml
+from bs4 import UnicodeDammit
 
 from megatron_ntp.errors import UserError
 
@@ -26,14 +26,10 @@ def read_text(path: Path) -> str:
         data = path.read_bytes()
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}") from None
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")
+    text = UnicodeDammit(data, user_encodings=["utf-8", "cp1252"]).unicode_markup or ""
     if "\0" in text:
         raise UserError(f"{path}: not a text file; save it as UTF-8")
-    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ")
+    return io.StringIO(text, newline=None).read().replace("\xa0", " ")
 
 
 @contextmanager
@@ -103,26 +99,6 @@ class Entry:
             raise self.error("takes indented `key: value` lines")
         return self.value or {}
 
-    def count(self) -> int:
-        return int(self._within(self.integer(), 1, math.inf))
-
-    def amount(self) -> float:
-        return self._within(self.number(), 0, math.inf)
-
-    def positive(self) -> float:
-        if self.number() <= 0:
-            raise self.error(f"must be above 0, not {self.value}")
-        return self.number()
-
-    def share(self) -> float:
-        return self._within(self.number(), 0, 1)
-
-    def _within(self, number: float, low: float, high: float) -> float:
-        if not low <= number <= high:
-            bounds = f"at least {low}" if high == math.inf else f"from {low} to {high}"
-            raise self.error(f"must be {bounds}, not {self.value}")
-        return number
-
 
 def normal_key(key: str) -> str:
     """`--num-layers`, `num_layers` and `Num-Layers` are one key."""
@@ -167,24 +143,3 @@ def read_yaml(path: Path) -> dict[str, Entry]:
         line = documents[-1].start_mark.line + 1
         raise UserError(f"{path}:{line}: expected one document of `key: value` lines")
     return _entries(documents[0], path, 0)
-
-
-def setting(read: Callable[[Entry], Any], default: Any = dataclasses.MISSING) -> Any:
-    """A dataclass field that `read_settings` fills from the key of the same name."""
-    return dataclasses.field(default=default, metadata={"read": read})
-
-
-def setting_keys(settings: Any) -> list[str]:
-    return [normal_key(field.name) for field in dataclasses.fields(settings)]
-
-
-def read_settings[T](settings: type[T], entries: Mapping[str, Entry], where: str) -> T:
-    fields = {normal_key(f.name): f for f in dataclasses.fields(settings)}  # type: ignore[arg-type]
-    for key, entry in entries.items():
-        if key not in fields:
-            hint = suggestion(key, fields) or f"; the keys here are {', '.join(fields)}"
-            raise UserError(f"{entry.where}: unknown key {key!r}{hint}")
-    required = [key for key, field in fields.items() if field.default is dataclasses.MISSING]
-    if missing := [key for key in required if key not in entries]:
-        raise UserError(f"{where}: missing {', '.join(missing)}")
-    return settings(**{fields[k].name: fields[k].metadata["read"](e) for k, e in entries.items()})

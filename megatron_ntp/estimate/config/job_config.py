@@ -11,20 +11,13 @@ from megatron_ntp.errors import UserError
 from megatron_ntp.estimate.config.flag_kinds import command_line, known_flags, read_flag
 from megatron_ntp.estimate.config.hardware import Hardware, load_hardware
 from megatron_ntp.estimate.config.huggingface import read_huggingface
-from megatron_ntp.estimate.config.inputs import (
-    Entry,
-    located,
-    normal_key,
-    read_settings,
-    read_yaml,
-    setting_keys,
-    suggestion,
-)
+from megatron_ntp.estimate.config.inputs import Entry, located, normal_key, read_yaml, suggestion
 from megatron_ntp.estimate.config.job import Job
 from megatron_ntp.estimate.config.layers import read_frequency
+from megatron_ntp.estimate.config.schema import Count, Settings, fields_of, read, read_settings
 from megatron_ntp.estimate.config.settings import Failures, Recovery
 
-_SECTIONS = {"failures": Failures, "recovery": Recovery}
+_SECTIONS: dict[str, type[Settings]] = {"failures": Failures, "recovery": Recovery}
 _OWN_KEYS = ("world-size", "hardware", "hf-config", *_SECTIONS)
 _SIZES = ("-parallel-size", "-batch-size", "hidden-size", "num-layers", "seq-length")
 _COUNTS = ("num-attention-heads", "num-query-groups", "kv-channels", "vocab-size", "num-experts")
@@ -72,7 +65,7 @@ def _unknown_key(entry: Entry) -> UserError:
     if entry.key in _SHORTHAND:
         hint = f"; did you mean {_SHORTHAND[entry.key]!r}?"
     for section, settings in _SECTIONS.items():
-        if entry.key in setting_keys(settings):
+        if entry.key in fields_of(settings):
             hint = f"; indent it under '{section}:'"
     return UserError(f"{entry.where}: unknown key {entry.key!r}{hint}")
 
@@ -99,7 +92,7 @@ def _flags(entries: dict[str, Entry]) -> dict[str, Any]:
         if key not in known_flags():
             raise _unknown_key(entry)
         if known_flags()[key] == "int" and key.endswith((*_SIZES, *_COUNTS, *_WIDTHS, *_STEPS)):
-            entry.count()
+            read(entry, Count)
         flags[key] = read_flag(entry)
         with located(entry.where):
             if key.startswith("ntp-"):
@@ -137,7 +130,7 @@ def load_config(path: Path, overrides: Sequence[str] = (), hardware: str | None 
     return Config(
         path=path,
         flags=flags,
-        world_size=own["world-size"].count() if "world-size" in own else None,
+        world_size=read(own["world-size"], Count) if "world-size" in own else None,
         hardware=gpu.with_domain(flags.get("ntp-domain-size")),
         failures=read_settings(Failures, sections["failures"], str(path)),
         recovery=read_settings(Recovery, sections["recovery"], str(path)),

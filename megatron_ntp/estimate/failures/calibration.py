@@ -2,8 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import batched
+
+from msgspec.structs import replace
 
 from megatron_ntp.errors import UserError
 from megatron_ntp.estimate.config.job import Job
@@ -59,7 +60,7 @@ def calibrated(
     means = {key: total / count for key, (total, count) in measured.items() if count}
     return Scenario(
         cost,
-        replace(recovery, **means),  # type: ignore[arg-type]
+        replace(recovery, **means),
         save_interval,
         step_seconds=job.global_batch / healthy,
         throughputs={layout: rate / healthy for layout, rate in rates.items()},

@@ -80,7 +80,7 @@ class Scenario:
         boosts = {team: self._boost(team, boosted) for team, _ in layout}
         speedups = {team: b.speedup for team, b in boosts.items()}
         paces = {team: min(1.0, cost.pace(team, s)) for team, s in speedups.items()}
-        by_degree = self.recovery.guest_speed == "degree"
+        by_degree = self.recovery.degraded_speed == "degree"
         speeds = {
             team: min(
                 1.0,

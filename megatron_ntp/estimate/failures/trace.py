@@ -8,14 +8,17 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
+
+from msgspec import Meta
 
 from megatron_ntp.errors import UserError
 from megatron_ntp.estimate.config.inputs import Entry, normal_key, read_text, suggestion
+from megatron_ntp.estimate.config.schema import read
 
 _REQUIRED = ("node-id", "event-time", "event-type")
 _VALUE = re.compile(r"[^\s,\[\]]")
-_LONGEST_DAYS = 10_000
+_Day = Annotated[float, Meta(ge=0, le=10_000, description="in days from the start of the trace")]
 
 
 class ServerFault(NamedTuple):
@@ -116,10 +119,8 @@ def _event(record: Any, where: str) -> _Event:
             found = suggestion(spelling, others).replace("did you mean", "is it spelled")
             raise UserError(f"{where}: no {spelling}{found}")
     node, time, change = (Entry(n.replace("-", "_"), str(fields[n]), where) for n in _REQUIRED)
-    if time.amount() > _LONGEST_DAYS:
-        raise time.error(f"is in days from the start of the trace, so it cannot be {time.value}")
     return _Event(
-        time.amount(),
+        read(time, _Day),
         change.choice(("fault_start", "fault_end")) == "fault_end",
         node.text().lower(),
         normal_key(str(fields.get("class", kind))),
