@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from megatron_ntp.compat import offers, patches
+from megatron_ntp.compat import offers, patches, stdlib
 from megatron_ntp.compat.quiet import quietly
 from megatron_ntp.config import NtpConfig, Parser, at_least
 from megatron_ntp.console import say
@@ -42,7 +42,7 @@ def _validated(arguments: list[str], config: NtpConfig, world_size: int) -> Any:
 
     fallbacks.Fallbacks(announce=False)
     sys.argv = ["pretrain_gpt.py", *arguments]
-    argparse.ArgumentParser.error = Parser.error  # type: ignore[method-assign, assignment]
+    stdlib.raise_on_bad_flags()
     args = megatron_arguments.parse_args()
     with patches.handled_by(ArgumentChecks(config, arguments, is_first_rank=False)):
         megatron_arguments.validate_args(args, {})

@@ -7,6 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from megatron_ntp.compat.stdlib import actions_of, is_repeatable
 from megatron_ntp.config import NtpConfig, Parser, add_ntp_arguments
 from megatron_ntp.estimate.config.inputs import Entry, normal_key
 
@@ -14,7 +15,7 @@ from megatron_ntp.estimate.config.inputs import Entry, normal_key
 def _kind(action: argparse.Action) -> str:
     if action.nargs == 0:
         return "switch"
-    if isinstance(action, argparse._AppendAction):
+    if is_repeatable(action):
         return "repeated"
     if action.nargs is not None:
         return "list"
@@ -29,7 +30,7 @@ def _kind(action: argparse.Action) -> str:
 def flag_kinds(parser: argparse.ArgumentParser) -> dict[str, str]:
     return {
         option.removeprefix("--"): _kind(action)
-        for action in parser._actions
+        for action in actions_of(parser)
         for option in action.option_strings
         if "_" not in option  # Old spellings, each of which has a twin with dashes.
     }
