@@ -32,7 +32,7 @@ def _pybind11_headers() -> Path:
 
 
 def _compile(library: Path) -> None:
-    """Under another name, as on some file systems a lock does not hold from node to node."""
+    """Under another name, as on some file systems a lock does not hold between machines."""
     say(f"compiling Megatron's dataset helpers in {library.parent}")
     draft = library.with_name(f"helpers_{uuid.uuid4().hex}.so")
     # The Makefile would ask the first python3 on the PATH, which need not be the job's.

@@ -57,7 +57,7 @@ def hide_lost_gpus(local_rank: int, at_launch: Sequence[str]) -> None:
 def select(local_rank: int, at_launch: Sequence[str] = ()) -> None:
     """Bind the calling thread to a GPU. Slurm may have left it only its own.
 
-    `at_launch` is what was `visible` to the node's first rank, if this one starts later.
+    `at_launch` is what was `visible` to the agent's first rank, if this one starts later.
     """
     if not (at_launch or has_gpu()):
         return

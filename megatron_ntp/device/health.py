@@ -20,7 +20,7 @@ _PROBE_SIZE = 4096
 
 
 class _OneGpu:
-    """NVML as it would be on a node with only this GPU. NVRx 0.4 checks all that it is shown."""
+    """NVML as it would be on a machine with only this GPU. NVRx 0.4 checks all that it is shown."""
 
     def __init__(self, nvml: Any, handle: Any) -> None:
         self._nvml, self._handle = nvml, handle

@@ -56,14 +56,6 @@ class Route(NamedTuple):
     healthy: Box
     degraded: Box
 
-    @property
-    def host(self) -> Box:
-        return self.healthy
-
-    @property
-    def guest(self) -> Box:
-        return self.degraded
-
 
 @dataclass(frozen=True)
 class StageShards:

@@ -39,8 +39,8 @@ class DegradedEnd(ReshardGroup):
         ddp.instead_of_reducing(chunks, self.gradients_ready)
 
     def _pieces(self, info: ParamInfo, gradients: bool) -> Iterable[tuple[int, Any]]:
-        for owner, _, own_box in self._routes(info, gradients, self._me):
-            yield info.grid.group_rank(owner), own_box
+        for route in self._routes(info, gradients, self._me):
+            yield info.grid.group_rank(route.owner), route.degraded
 
     def await_step(self) -> tuple[int, int, float]:
         """The next step's iteration, microbatches over all replicas, and loss scale."""

@@ -37,8 +37,8 @@ class HealthyEnd(ReshardGroup):
         me = info.grid.owner_at(self._group.rank())
         if me and me.replica in self._shards.owning_replicas(info):
             for peer, degraded in enumerate(self._degraded, self._shards.group_size):
-                for _, own_box, _ in self._routes(info, gradients, degraded, me):
-                    yield peer, own_box
+                for route in self._routes(info, gradients, degraded, me):
+                    yield peer, route.healthy
 
     def begin_step(self, iteration: int, microbatches: int, loss_scale: torch.Tensor) -> None:
         numbers = self._step_numbers
