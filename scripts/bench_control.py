@@ -1,78 +1,90 @@
 #!/usr/bin/env python
-"""Drives the real coordinator with simulated agents, every message passing through JSON."""
+"""Drives the real coordinator with simulated ranks, every message passing through its codec."""
 
 import argparse
-import json
 import time
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Collection
 from typing import Any
 
+from megatron_ntp.agent.tally import SnapshotTally
 from megatron_ntp.config import NtpConfig
 from megatron_ntp.coordinator.machine import Coordinator
 from megatron_ntp.coordinator.roster import Roster
-from megatron_ntp.layout.placement import Layout, Topology, place
+from megatron_ntp.coordinator.states import Gathering
+from megatron_ntp.layout.job import JobSpec
+from megatron_ntp.layout.placement import Layout, place
+from megatron_ntp.protocol import messages as m
 from megatron_ntp.protocol import wire
 
 
 class SimulatedJob:
-    """Plays the part of every agent. Time passes only when `now` is changed."""
+    """Plays the part of every rank, one TP group to an agent. Time passes only with `now`."""
 
-    def __init__(self, nodes: int, tp: int, pp: int = 1, **flags: Any) -> None:
-        info = {
-            n: {"host": f"node{n}", "address": "192.0.2.1", "mirror_port": 1} for n in range(nodes)
-        }
-        self.roster, config = Roster(nodes, tp, info), NtpConfig(enabled=True, **flags)
-        self.job = {
-            "tp": tp,
-            "pp": pp,
-            "dp": (nodes * tp - config.spares) // (tp * pp),
-            "seq_length": 8192,
-            "cp": 1,
-            "team": 1,
-            "fallback_teams": [],
-            "fallback_degrees": [],
-            "collective_timeout": 600,
-        }
+    def __init__(self, agents: int, tp: int, pp: int = 1, **flags: Any) -> None:
+        self.config = NtpConfig(enabled=True, **flags)
+        self.spec = JobSpec(
+            tp=tp, pp=pp, dp=(agents * tp - self.config.spares) // (tp * pp), can_reshard=False
+        )
         self.now, self.messages = 0.0, 0
         self.events: list[dict[str, Any]] = []
-        self.sent: list[wire.Message] = []
-        self.coordinator = Coordinator(config, self.roster, self._log, self._send, lambda: self.now)
+        self.sent: list[m.CoordinatorToAgent] = []
+        self._tallies: defaultdict[int, SnapshotTally] = defaultdict(SnapshotTally)
+        self.appoint_coordinator(Roster(agents, tp), range(agents))
 
-    def _log(self, event: str, **fields: Any) -> None:
-        self.events.append(json.loads(json.dumps({"event": event, **fields})))
+    def appoint_coordinator(self, roster: Roster, agents: Collection[int]) -> None:
+        roster.addresses = {agent: self.address_of(agent) for agent in agents}
+        self.roster = roster
+        self.coordinator = Coordinator(self.config, roster, self.log, self.send, lambda: self.now)
 
-    def _send(self, node: int | None, message: wire.Message) -> None:
-        self.messages += self.roster.size if node is None else 1
-        self.sent.append(json.loads(wire.encode_message(message)))
+    def address_of(self, agent: int) -> m.AgentAddress:
+        return m.AgentAddress(f"node{agent}", "192.0.2.1", 1)
 
-    def tell(self, message_type: str, **fields: Any) -> None:
+    def log(self, event: str, **fields: Any) -> None:
+        self.events.append({"event": event, **fields})
+
+    def send(self, agent: int | None, order: m.Order) -> None:
+        self.messages += self.roster.size if agent is None else 1
+        self.sent.append(wire.COORDINATOR_TO_AGENT.decode(wire.COORDINATOR_TO_AGENT.encode(order)))
+
+    def tell(self, report: m.Report) -> None:
         self.messages += 1
-        message = {"type": message_type, "generation": self.coordinator.generation, **fields}
-        self.coordinator.handle(json.loads(wire.encode_message(message)))
+        channel = wire.AGENT_TO_COORDINATOR
+        self.coordinator.handle(channel.decode(channel.encode(report)))
 
     def ready(self, rank: int, domain: str | None = None) -> None:
-        self.tell("ready", rank=rank, job=self.job, gpu=None, domain=domain)
+        self.tell(m.Ready(rank, self.coordinator.generation, self.spec, 600, None, domain))
 
-    def gather(self, without: Any = ()) -> None:
-        for rank in sorted(self.coordinator.waiting - set(without)):
-            self.ready(rank)
+    def gather(self, without: Collection[int] = ()) -> None:
+        if isinstance(state := self.coordinator.state, Gathering):
+            for rank in sorted(state.waiting - set(without)):
+                self.ready(rank)
 
     def kill(self, rank: int, crashed: bool = False) -> None:
-        self.tell("died", rank=rank, cause="killed", began=self.now, crashed=crashed)
+        self.tell(m.Died(rank, "killed", self.now, crashed))
+
+    @property
+    def last_begin(self) -> m.Begin:
+        return next(order for order in reversed(self.sent) if isinstance(order, m.Begin))
 
     def layout_as_a_rank_sees_it(self) -> Layout:
-        order = [message for message in self.sent if message["type"] == "begin"][-1]
-        layout = place(Topology(**order["topology"]), set(order["mirror"]["missing"]))
+        layout = place(self.last_begin.topology, set(self.last_begin.mirror.missing))
         assert layout
         return layout
 
+    def end_step(self, iteration: int, generation: int) -> None:
+        self.tell(m.StepEnded(generation, m.Step(iteration, 1.0, 1.0, iteration, 1, self.now, 0.0)))
+
     def step(self, iteration: int) -> None:
         assert self.coordinator.layout
-        self.tell("step_started", iteration=iteration)
-        self.tell("step", fields={"iteration": iteration})
-        hosts = Counter(map(self.roster.node_of, self.coordinator.layout.healthy_ranks))
-        for count in hosts.values():
-            self.tell("snapshot", iteration=iteration, count=count)
+        generation = self.coordinator.generation
+        self.tell(m.StepStarted(generation, iteration))
+        self.end_step(iteration, generation)
+        owners = Counter(map(self.roster.agent_of, self.coordinator.layout.healthy_ranks))
+        for agent in owners.elements():
+            report = m.Mirrored(generation, iteration, owners[agent])
+            if self._tallies[agent].completes(report):
+                self.tell(report)
 
 
 def main() -> None:

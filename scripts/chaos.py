@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 
 from jobs import MOCK_DATA, OVERLAPPED, TINY_GPT, Job, state_gaps
-from megatron_ntp.cli import operator
+from megatron_ntp.cli import drain, restore
 from megatron_ntp.errors import UserError
 
 TP, PP, DP = 2, 2, 2
@@ -39,7 +39,9 @@ ALLOWED_GROWTH = {"descriptors": 1.25, "threads": 1.25, "memory": 1.10}
 
 def ask(job: Job, action: str, rank: int) -> bool:
     with suppress(UserError), redirect_stdout(io.StringIO()):
-        return getattr(operator, action)([str(job.log_dir), "--rank", str(rank)]) == 0
+        return {"drain": drain, "restore": restore}[action].main(
+            [str(job.log_dir), "--rank", str(rank)]
+        ) == 0
     return False
 
 

@@ -13,8 +13,10 @@ import torch.nn.functional as F
 from megatron_ntp import device
 from megatron_ntp.compat.quiet import quietly
 from megatron_ntp.layout import split
+from megatron_ntp.layout.mirror import Key
 from megatron_ntp.layout.shards import Grid, ParamInfo, StageShards
 from megatron_ntp.protocol import wire
+from megatron_ntp.protocol.messages import AgentAddress
 
 HEADS, KV_HEADS, TP = 64, 8, 8
 
@@ -65,14 +67,14 @@ def measure_snapshot(layer: Callable[[], None], scale: int) -> None:
     with quietly():
         from megatron_ntp.snapshots.snapshot import Snapshots
         from megatron_ntp.snapshots.state import Held
-        from megatron_ntp.snapshots.store import Key, MirrorClient, MirrorStore
+        from megatron_ntp.snapshots.store import MirrorClient, MirrorStore
     numel = 69_000_000 // scale**2  # a rank's shard of 70B at TP8 PP4 DP32
     tensors = [torch.randn(numel, device=device.current()) for _ in range(3)]
     state = SimpleNamespace(is_sharded=True, buffers=[], held={"p": Held((0, numel), tensors)})
     param = ParamInfo("p", (numel, 1), None, 1, False, 0, (0, numel), Grid(1, 1, 1))
     shards = StageShards(1, [numel], [param])
     store = MirrorStore(wire.listen("127.0.0.1"), "token")
-    client = MirrorClient({"address": "127.0.0.1", "mirror_port": store.port}, "token")
+    client = MirrorClient(AgentAddress("", "127.0.0.1", store.port), "token")
     snapshots = Snapshots(state, shards, 0, Key(0, 0, 0), [client])
 
     def stage() -> None:

@@ -1,6 +1,10 @@
-"""The environment that ranks need in order to outlive each other."""
+"""A rank's environment: its place in the job, and what it needs to outlive its peers."""
 
 from collections.abc import Mapping
+
+from megatron_ntp.agent.flags import Launch
+from megatron_ntp.config import NtpConfig
+from megatron_ntp.protocol.messages import Welcome
 
 # PyTorch's watchdog ends a process whose collective fails or times out, and NVLink SHARP
 # communicators cannot be aborted. These are set whatever the user's script says.
@@ -46,3 +50,23 @@ def for_ranks(
     ]
     notices = [f"so that survivors stay alive, set {', '.join(changes)}"] if changes else []
     return result | wanted, notices
+
+
+def identity(
+    rank: int, launch: Launch, config: NtpConfig, welcome: Welcome, is_first_start: bool
+) -> dict[str, str]:
+    """What torchrun would set. Until its first generation, a rank sees the job as launched."""
+    nominal = launch.nodes * launch.ranks_per_node - config.spares
+    # Megatron's rank 0 is the one that prints.
+    talks = is_first_start and rank == min(set(range(nominal + 1)) - set(config.failed_ranks))
+    env = {
+        "RANK": 0 if talks else max(1, min(rank, nominal - 1)),
+        "WORLD_SIZE": nominal,
+        "LOCAL_RANK": launch.first_local_rank + rank % launch.ranks_per_node,
+        "LOCAL_WORLD_SIZE": launch.ranks_per_node,
+        "GROUP_RANK": welcome.agent,
+        "MASTER_ADDR": welcome.torch_store[0],
+        "MASTER_PORT": welcome.torch_store[1],
+        "MEGATRON_NTP_RANK": rank,
+    }
+    return {name: str(value) for name, value in env.items()}

@@ -22,6 +22,7 @@ from nvidia_resiliency_ext.fault_tolerance.data import FT_RANK_MONITOR_IPC_SOCKE
 from nvidia_resiliency_ext.fault_tolerance.rank_monitor_server import RankMonitorLogger
 
 from megatron_ntp.protocol import wire
+from megatron_ntp.protocol.messages import Silent, StartMonitor
 
 
 class _ReportingMonitor(RankMonitorServer):
@@ -36,7 +37,7 @@ class _ReportingMonitor(RankMonitorServer):
             look = pid, self.last_hb_time, psutil.Process(pid).cpu_times()[:2]
             if look == self._last_look:
                 silence = time.monotonic() - (self.last_hb_time or self.start_time)
-                self.agent.sendall(wire.encode("silent", rank=self.rank, pid=pid, seconds=silence))
+                self.agent.sendall(wire.RANK_TO_AGENT.encode(Silent(self.rank, pid, silence)))
             self._last_look = look
 
     async def _periodic_node_health_check(self) -> None:
@@ -46,10 +47,10 @@ class _ReportingMonitor(RankMonitorServer):
         """The agent decides what a signal means."""
 
 
-async def _serve(request: dict[str, Any]) -> None:
+async def _serve(request: StartMonitor) -> None:
     agent = socket.socket(socket.AF_UNIX)
-    agent.connect(request["socket"])
-    timeout = request["hang_timeout"]
+    agent.connect(request.agent_socket)
+    timeout = request.hang_timeout
     config = FaultToleranceConfig(
         workload_check_interval=min(timeout / 5, 1.0),
         initial_rank_heartbeat_timeout=timeout,
@@ -58,7 +59,7 @@ async def _serve(request: dict[str, Any]) -> None:
     )
     logging.disable(logging.WARNING)
     monitors = []
-    for rank, path in request["monitors"]:
+    for rank, path in request.monitor_sockets.items():
         monitor = _ReportingMonitor(
             cfg=config,
             ipc_socket_path=path,
@@ -71,8 +72,8 @@ async def _serve(request: dict[str, Any]) -> None:
     await asyncio.gather(*(monitor._rank_monitor_loop() for monitor in monitors))
 
 
-def main(request: dict[str, Any]) -> None:
-    """The node's monitor process: one NVRx server for each rank."""
+def main(request: StartMonitor) -> None:
+    """The agent's monitor process: one NVRx server for each rank."""
     asyncio.run(_serve(request))
 
 

@@ -1,4 +1,4 @@
-"""Moves a node's output to a file, for when whatever was reading it may be gone."""
+"""Moves an agent's output to a file, for when whatever was reading it may be gone."""
 
 import os
 import stat
@@ -6,6 +6,7 @@ import threading
 from contextlib import suppress
 
 from megatron_ntp.protocol.link import Link
+from megatron_ntp.protocol.messages import Output
 
 _STREAMS = (1, 2)
 
@@ -15,7 +16,7 @@ def is_relayed() -> bool:
     return any(not stat.S_ISREG(os.fstat(stream).st_mode) for stream in _STREAMS)
 
 
-def append_to(path: str) -> None:
+def append_to(path: bytes) -> None:
     with suppress(OSError), open(path, "ab") as file:  # a full disk must not end the job
         for stream in _STREAMS:
             os.dup2(file.fileno(), stream)
@@ -25,7 +26,8 @@ def follow_agent(link: Link) -> None:
     """In a rank: write wherever the agent does."""
 
     def follow() -> None:
-        link.wait(lambda: link.latest("output"))
-        append_to((link.latest("output") or {})["path"])
+        link.wait(lambda: link.latest(Output))
+        if output := link.latest(Output):
+            append_to(output.path)
 
     threading.Thread(target=follow, name="ntp-output", daemon=True).start()

@@ -5,12 +5,12 @@ import os
 import socket
 import subprocess
 import sys
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from contextlib import suppress
 
 from megatron_ntp.console import say
+from megatron_ntp.protocol import messages as m
 from megatron_ntp.protocol import wire
-from megatron_ntp.protocol.wire import Message
 
 LOOK_SECONDS = 5.0
 """Between looks at a boosted GPU."""
@@ -24,31 +24,30 @@ class GuardianLink:
     def __init__(
         self,
         service_name: str,
-        report: Callable[..., None],
+        report: Callable[[m.GuardianToAgent], None],
         job_signals: Collection[int],
         import_path: str | None,
     ) -> None:
         self._report, self._import_path = report, import_path
         self._arguments = [service_name, str(LOOK_SECONDS), *(str(int(n)) for n in job_signals)]
         self._gpus: dict[int, str | None] = {}
-        self._watts: Sequence[tuple[int, float]] = []
-        self._latest: Message | None = None
+        self._limits = m.Limits({})
+        self._latest: m.PowerReport | None = None
         self._process: subprocess.Popen[bytes] | None = None
         self._writer: asyncio.StreamWriter | None = None
 
     def rank_is_ready(self, rank: int, gpu: str | None) -> None:
         self._gpus[rank] = gpu
-        self._send("gpu", rank=rank, gpu=gpu)
+        self._send(m.GuardGpu(rank, gpu))
 
-    def set_limits(self, watts: Sequence[tuple[int, float]]) -> None:
-        """Ranks that are not named get their normal limits."""
-        self._watts = watts
-        self._send("limits", watts=watts)
+    def set_limits(self, limits: m.Limits) -> None:
+        self._limits = limits
+        self._send(limits)
 
     def report_again(self) -> None:
         """For a new coordinator."""
         if self._latest:
-            self._report("power", **self._latest)
+            self._report(self._latest)
 
     async def follow(self) -> None:
         """Never returns, as training goes on without a boost."""
@@ -60,10 +59,10 @@ class GuardianLink:
             except OSError as error:
                 say(f"cannot start the power guardian: {error}")
                 break
-            while message := await wire.read_message(reader):
-                if (kind := message.pop("type")) == "power":
+            while message := await wire.GUARDIAN_TO_AGENT.read(reader):
+                if isinstance(message, m.PowerReport):
                     self._latest = message
-                self._report(kind, **message)
+                self._report(message)
             await self.close()
         await asyncio.Future()
 
@@ -84,13 +83,13 @@ class GuardianLink:
         if only_puts_back:
             self._writer.close()
         for rank, gpu in self._gpus.items():
-            self._send("gpu", rank=rank, gpu=gpu)
-        self._send("limits", watts=self._watts)
+            self._send(m.GuardGpu(rank, gpu))
+        self._send(self._limits)
         return reader
 
-    def _send(self, kind: str, **fields: object) -> None:
+    def _send(self, order: m.AgentToGuardian) -> None:
         if self._writer and not self._writer.is_closing():
-            self._writer.write(wire.encode(kind, **fields))
+            self._writer.write(wire.AGENT_TO_GUARDIAN.encode(order))
 
     async def close(self) -> None:
         """Returns once the limits are back. A guardian that is late is left to finish."""

@@ -1,4 +1,4 @@
-"""The processes of one node's ranks: starting them, ending them, and starting them again."""
+"""The processes of one agent's ranks: starting them, ending them, and starting them again."""
 
 import asyncio
 import os
@@ -12,8 +12,8 @@ from contextlib import suppress
 import psutil
 
 from megatron_ntp.agent.zygote import Zygote, end_group
+from megatron_ntp.protocol import messages as m
 from megatron_ntp.protocol import wire
-from megatron_ntp.protocol.wire import Message
 
 _LONGEST_BACKOFF = 64
 _HEALTHY_SECONDS = 3600.0
@@ -25,8 +25,8 @@ class Ranks:
     def __init__(
         self,
         zygote: Zygote,
-        request_for: Callable[[int], Message],
-        report: Callable[..., None],
+        request_for: Callable[[int], m.StartRank],
+        report: Callable[[m.Started | m.Died], None],
         respawn_after: float | None,
     ) -> None:
         self._request_for, self._report, self._respawn_after = request_for, report, respawn_after
@@ -49,15 +49,15 @@ class Ranks:
             lambda: asyncio.StreamReaderProtocol(reports),
             open(self._zygote.reports, "rb"),  # noqa: SIM115 - the transport closes it
         )
-        while message := await wire.read_message(reports):
-            rank, pid, self._has_forked = message["rank"], message["pid"], True
+        while message := await wire.ZYGOTE_TO_AGENT.read(reports):
+            rank, pid, self._has_forked = message.rank, message.pid, True
             if rank is None:
                 continue
-            if message["type"] == "forked":
+            if isinstance(message, m.Forked):
                 self.note_started(rank, pid)
-                self._report("started", rank=rank, pid=pid)
+                self._report(m.Started(rank, pid))
             elif self.pids.get(rank) == pid:
-                self._ended(rank, message["code"])
+                self._ended(rank, message.code)
 
     def note_started(self, rank: int, pid: int) -> None:
         self._starting.discard(rank)
@@ -71,8 +71,8 @@ class Ranks:
             how = f"killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
             self.lose(rank, how, time.time(), crashed=code not in _ORDERLY_DEATHS)
 
-    def fork(self, request: Message) -> None:
-        self._requests.submit(self._write, wire.encode_message(request))
+    def fork(self, request: m.AgentToZygote) -> None:
+        self._requests.submit(self._write, wire.AGENT_TO_ZYGOTE.encode(request))
 
     def _write(self, line: bytes) -> None:
         while line:
@@ -109,7 +109,7 @@ class Ranks:
 
     def lose(self, rank: int, cause: str, began: float, crashed: bool = False) -> None:
         self.evict(rank)
-        self._report("died", rank=rank, cause=cause, began=began, crashed=crashed)
+        self._report(m.Died(rank, cause, began, crashed))
 
     def end_job(self) -> None:
         self._job_has_ended = True

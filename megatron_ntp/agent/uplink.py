@@ -18,19 +18,19 @@ from megatron_ntp.coordinator.server import CoordinatorServer
 from megatron_ntp.coordinator.watchdog import STARTUP_SECONDS
 from megatron_ntp.errors import UserError
 from megatron_ntp.events.journal import Journal
-from megatron_ntp.protocol import wire
-from megatron_ntp.protocol.wire import Message
+from megatron_ntp.protocol import messages as m
+from megatron_ntp.protocol import token, wire
 
 _RETRY_SECONDS = 0.2
 
 
 class Uplink:
     def __init__(
-        self, launch: Launch, config: NtpConfig, log_dir: Path, token: str, launched: float
+        self, launch: Launch, config: NtpConfig, log_dir: Path, job_token: str, launched: float
     ) -> None:
         self._launch, self._config, self._log_dir = launch, config, log_dir
-        self._token, self._launched = token, launched
-        self.node = launch.node
+        self._token, self._launched = job_token, launched
+        self.agent = launch.node
         self.bind_address = "127.0.0.1" if launch.master_address == "127.0.0.1" else ""
         self.mirror_port = 0
         self._address = launch.local_address
@@ -43,18 +43,19 @@ class Uplink:
     def is_coordinator(self) -> bool:
         return self._server is not None
 
-    def send(self, message_type: str, **fields: object) -> None:
-        line = wire.encode_message({"type": message_type, **fields})
+    def send(self, message: m.AgentToCoordinator) -> None:
+        line = wire.AGENT_TO_COORDINATOR.encode(message)
         if self._writer is None:
             self._unsent.append(line)
         elif not self._writer.is_closing():
             self._writer.write(line)
 
-    async def receive(self) -> Message | None:
+    async def receive(self) -> m.CoordinatorToAgent | None:
         """The next message, or None if the coordinator is gone."""
         # This process's own coordinator is late only when the whole process was paused.
         patience = None if self._server else self._config.hang_timeout
-        if (message := await wire.read_message(self._reader, patience)) is None and self._writer:
+        message = await wire.COORDINATOR_TO_AGENT.read(self._reader, patience)
+        if message is None and self._writer:
             self._writer.close()
             self._writer = None
         return message
@@ -62,10 +63,10 @@ class Uplink:
     async def keep_alive(self) -> None:
         while True:
             if self._writer:
-                self.send("ping")
+                self.send(m.Ping())
             await asyncio.sleep(min(self._config.hang_timeout / 5, 5))
 
-    async def join(self) -> Message:
+    async def join(self) -> m.Welcome:
         """Enter the job at its start, or with `--rejoin`. Returns the coordinator's welcome."""
         launch = self._launch
         address, port = launch.master_address, launch.master_port
@@ -73,13 +74,13 @@ class Uplink:
             if (term := terms.latest(self._log_dir)) is None:
                 raise UserError(f"--rejoin: no job has used {self._log_dir} as its --ntp-log-dir")
             address, port = term.address, term.port
-        elif self.node == 0 or (self.node is None and is_this_machine(address)):
+        elif self.agent == 0 or (self.agent is None and is_this_machine(address)):
             port = self._found_job(address, port)
-        deadline = time.time() + (wire.HANDSHAKE_SECONDS if launch.rejoin else STARTUP_SECONDS)
+        deadline = time.time() + (token.HANDSHAKE_SECONDS if launch.rejoin else STARTUP_SECONDS)
         while True:
             try:
                 return await self._connect(address, port, memory=None)
-            except wire.WrongToken as error:
+            except token.WrongToken as error:
                 raise UserError(
                     f"the job at {address}:{port} has another token: every node needs the same "
                     "--ntp-log-dir, on a file system that they share"
@@ -93,15 +94,13 @@ class Uplink:
         try:
             listener = wire.listen(self.bind_address, port)
         except (OSError, OverflowError) as error:
-            if self.node is None:
-                return port  # another node on this machine was first
+            if self.agent is None:
+                return port  # another agent on this machine was first
             raise UserError(f"cannot listen on port {port}: {error}") from error
         if not self._lock_log_dir():
             raise UserError(f"another job is using {self._log_dir}; give this one an --ntp-log-dir")
-        self.node, previous = 0, terms.latest(self._log_dir)
-        term = terms.Term(
-            previous.number + 1 if previous else 0, address, listener.getsockname()[1]
-        )
+        self.agent, previous = 0, terms.latest(self._log_dir)
+        term = m.Term(previous.number + 1 if previous else 0, address, listener.getsockname()[1])
         terms.claim(self._log_dir, term)
         journal = Journal(self._log_dir)
         world_size = self._launch.nodes * self._launch.ranks_per_node
@@ -119,7 +118,7 @@ class Uplink:
         return True
 
     def _coordinate(
-        self, listener: socket.socket, term: terms.Term, journal: Journal, is_successor: bool
+        self, listener: socket.socket, term: m.Term, journal: Journal, is_successor: bool
     ) -> None:
         roster = Roster(self._launch.nodes, self._launch.ranks_per_node)
         self._server = CoordinatorServer(
@@ -134,33 +133,33 @@ class Uplink:
         )
         self._serving.append(asyncio.create_task(self._server.serve(listener)))
 
-    async def _connect(self, address: str, port: int, memory: Message | None) -> Message:
+    async def _connect(self, address: str, port: int, memory: m.Memory | None) -> m.Welcome:
         async with asyncio.timeout(self._config.hang_timeout):
             reader, writer = await asyncio.open_connection(address, port, limit=wire.LINE_LIMIT)
             try:
-                await wire.authenticate_stream(reader, writer, self._token, is_server=False)
+                await token.authenticate_stream(reader, writer, self._token, is_server=False)
                 self._address = self._address or writer.get_extra_info("sockname")[0]
                 host = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
-                info = {"host": host, "address": self._address, "mirror_port": self.mirror_port}
-                shape = [self._launch.nodes, self._launch.ranks_per_node]
-                hello = wire.encode("join", node=self.node, shape=shape, info=info, memory=memory)
-                writer.write(hello)
-                if (answer := await wire.read_message(reader)) is None:
+                where = m.AgentAddress(host, self._address, self.mirror_port)
+                shape = self._launch.nodes, self._launch.ranks_per_node
+                join = m.Join(m.VERSION, self.agent, *shape, where, memory)
+                writer.write(wire.OPENING.encode(join))
+                if (answer := await wire.REPLY.read(reader)) is None:
                     raise ConnectionResetError("the coordinator closed the connection")
             except BaseException:
                 writer.close()
                 raise
-        if answer["type"] != "welcome":
-            raise UserError(f"this node cannot join: {answer['refusal']}")
+        if isinstance(answer, m.Answer):
+            raise UserError(f"this node cannot join: {answer.refusal}")
         self._reader, self._writer = reader, writer
-        self.node, self._term = answer["node"], terms.Term(*answer["term"])
-        self._launched = answer["launched"]
+        self.agent, self._term = answer.agent, answer.term
+        self._launched = answer.launched
         writer.write(b"".join(self._unsent))
         self._unsent.clear()
         return answer
 
-    async def fail_over(self, remember: Callable[[], Message]) -> None:
-        """Find the coordinator again, or become it. Raises if the job has given this node up."""
+    async def fail_over(self, remember: Callable[[], m.Memory]) -> None:
+        """Find the coordinator again, or become it. Raises if the job has given this agent up."""
         suspect = self._term
         while True:
             term = terms.latest(self._log_dir) or suspect
@@ -171,7 +170,7 @@ class Uplink:
                 return
             if term == suspect:
                 listener = wire.listen(self.bind_address)
-                mine = terms.Term(term.number + 1, self._address or "", listener.getsockname()[1])
+                mine = m.Term(term.number + 1, self._address or "", listener.getsockname()[1])
                 if terms.claim(self._log_dir, mine):
                     self._lock_log_dir()
                     (journal := Journal(self._log_dir)).catch_up()
@@ -186,7 +185,7 @@ class Uplink:
         while self._server:
             # The server's own patience is short, and ranks may have much of their script left.
             with suppress(TimeoutError):
-                async with asyncio.timeout(wire.HANDSHAKE_SECONDS / 2 if leaves_last else None):
+                async with asyncio.timeout(token.HANDSHAKE_SECONDS / 2 if leaves_last else None):
                     await self._server.wait_for_agents_to_leave()
                 break
         for task in self._serving:

@@ -11,14 +11,15 @@ import signal
 import sys
 import warnings
 from contextlib import ExitStack
-from typing import Any
 
 from megatron_ntp.agent import output
 from megatron_ntp.agent.zygote import JOB_SIGNALS
 from megatron_ntp.compat.quiet import quietly
-from megatron_ntp.config import Drill, NtpConfig, Parser
+from megatron_ntp.config import NtpConfig, Parser
 from megatron_ntp.errors import GenerationAborted, UserError
+from megatron_ntp.protocol import messages as m
 from megatron_ntp.protocol.link import Link
+from megatron_ntp.rank.states import RankState
 
 _OWN_SCRIPT = "megatron_ntp.rank.pretrain_gpt"
 
@@ -32,19 +33,19 @@ def import_everything() -> None:
     gc.freeze()  # a recovery collects garbage, and need not walk a million imported objects
 
 
-def _run_script(request: dict[str, Any], arguments: list[str]) -> None:
-    script = request["script"]
+def _run_script(request: m.StartRank, arguments: list[str]) -> None:
+    script = os.fsdecode(request.script)
     sys.argv = [script or _OWN_SCRIPT, *arguments]
-    if script and not request["is_module"]:
+    if script and not request.is_module:
         runpy.run_path(script, run_name="__main__")
     else:
         runpy.run_module(script or _OWN_SCRIPT, run_name="__main__", alter_sys=True)
 
 
-def _train(request: dict[str, Any], link: Link) -> None:
+def _train(request: m.StartRank, link: Link) -> None:
     from megatron_ntp import device
 
-    local_rank, gpus_at_launch = int(os.environ["LOCAL_RANK"]), request["gpus"]
+    local_rank, gpus_at_launch = int(os.environ["LOCAL_RANK"]), request.gpus
     if gpus_at_launch:
         device.hide_lost_gpus(local_rank, gpus_at_launch)
     import_everything()  # which may start CUDA
@@ -55,14 +56,14 @@ def _train(request: dict[str, Any], link: Link) -> None:
     from megatron_ntp.rank.fallbacks import Fallbacks
     from megatron_ntp.rank.supervisor import Supervisor
 
-    config, arguments = NtpConfig.split_from(request["arguments"])
+    config, arguments = NtpConfig.split_from([os.fsdecode(word) for word in request.arguments])
     device.select(local_rank, gpus_at_launch)
-    link.send("gpus", uuids=device.visible())
+    link.send(m.VisibleGpus(device.visible()))
     if config.enabled:
         groups.make_abortable()
-        watch_this_rank(request["monitor"], config.hang_timeout)
-    drills = Drills((Drill(*drill) for drill in request["drills"]), link)
-    supervisor = Supervisor(config, link, drills, request["token"], request["launched"])
+        watch_this_rank(request.monitor_socket, config.hang_timeout)
+    drills = Drills(request.drills, link)
+    supervisor = Supervisor(config, link, drills, request.token, request.launched)
     speaks = os.environ["RANK"] == "0"
     # Megatron's parser would print its hundreds of flags on every rank.
     argparse.ArgumentParser.error = Parser.error  # type: ignore[method-assign, assignment]
@@ -74,31 +75,31 @@ def _train(request: dict[str, Any], link: Link) -> None:
         except SystemExit as stop:
             if stop.code:
                 raise UserError(f"the training script exited: {stop.code}") from stop
-    if not supervisor.was_called:
+    if supervisor.life.state is RankState.STARTING:
         raise UserError("the training script ended without calling Megatron's pretrain()")
     if not config.enabled:
-        link.send("finished", generation=0, iteration=supervisor.iteration)
+        link.send(m.Finished(link.rank, generation=0, iteration=supervisor.iteration))
 
 
-def main(request: dict[str, Any]) -> int:
-    os.environ.update(request["env"])
+def main(request: m.StartRank) -> int:
+    os.environ.update(request.env)
     faulthandler.enable()
-    for number in set(JOB_SIGNALS) - {request["exit_signal"]}:
+    for number in set(JOB_SIGNALS) - {request.exit_signal}:
         signal.signal(number, signal.SIG_DFL)
     if os.environ["RANK"] != "0":
         warnings.simplefilter("ignore")
-    link = Link(request["socket"], request["rank"])
+    link = Link(request.agent_socket, request.rank)
     output.follow_agent(link)
     try:
         _train(request, link)
     except GenerationAborted:
-        pass  # the job has ended, and this rank had no part in its last epoch's loop
+        pass  # the job has ended, and this rank had no part in its last generation's loop
     except BaseException as error:  # PyTorch's CheckpointException is not an Exception
         from megatron_ntp.rank.trouble import trouble_report
 
-        if link.latest("exit"):
+        if link.latest(m.Exit):
             raise
-        link.send("trouble", **trouble_report(error))
+        link.send(trouble_report(error, link.rank))
         link.wait(lambda: False)  # the agent shows the error once, and ends this process
     atexit._run_exitfuncs()
     return 0

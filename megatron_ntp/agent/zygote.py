@@ -1,4 +1,4 @@
-"""The parent of a node's ranks. It reads requests on standard input, forks, and reports deaths.
+"""The parent of an agent's ranks. It reads requests on standard input, forks, and reports deaths.
 
 On CPU it imports Megatron first, so that each rank starts at once. With a GPU it must not: some of
 those imports start CUDA, which does not survive a fork.
@@ -6,17 +6,17 @@ those imports start CUDA, which does not survive a fork.
 
 import contextlib
 import ctypes
-import json
 import os
 import select
 import signal
 import sys
 import traceback
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn
 
 import psutil
 
+from megatron_ntp.protocol import messages as m
 from megatron_ntp.protocol import wire
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
@@ -39,7 +39,7 @@ def _remove_tensors_in_transit(pid: int) -> None:
         path.unlink(missing_ok=True)
 
 
-def _become(request: dict[str, Any], private: list[int]) -> NoReturn:
+def _become(request: m.AgentToZygote, private: list[int]) -> NoReturn:
     status = 1
     try:
         os.setpgid(0, 0)
@@ -49,7 +49,7 @@ def _become(request: dict[str, Any], private: list[int]) -> NoReturn:
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         for descriptor in private:
             os.close(descriptor)
-        if request["rank"] is None:
+        if isinstance(request, m.StartMonitor):
             from megatron_ntp.agent import monitor
 
             monitor.main(request)
@@ -85,13 +85,13 @@ def _serve(reports: int, imports_once: bool) -> None:
                 if not (data := os.read(0, 2**16)):
                     return
                 *lines, unread = (unread + data).split(b"\n")
-                for request in map(json.loads, lines):
+                for request in map(wire.AGENT_TO_ZYGOTE.decode, lines):
                     if (pid := os.fork()) == 0:
                         _become(request, [reports, woken, wake])
                     with contextlib.suppress(OSError):
                         os.setpgid(pid, pid)
-                    children[pid] = request["rank"]
-                    os.write(reports, wire.encode("forked", rank=request["rank"], pid=pid))
+                    children[pid] = request.rank if isinstance(request, m.StartRank) else None
+                    os.write(reports, wire.ZYGOTE_TO_AGENT.encode(m.Forked(children[pid], pid)))
             with contextlib.suppress(BlockingIOError):
                 os.read(woken, 2**12)
             with contextlib.suppress(ChildProcessError):
@@ -100,8 +100,8 @@ def _serve(reports: int, imports_once: bool) -> None:
                     if (pid := ended[0]) in children:
                         end_group(pid)
                         code = os.waitstatus_to_exitcode(ended[1])
-                        report = wire.encode("ended", rank=children.pop(pid), pid=pid, code=code)
-                        os.write(reports, report)
+                        report = m.Reaped(children.pop(pid), pid, code)
+                        os.write(reports, wire.ZYGOTE_TO_AGENT.encode(report))
     finally:
         for process in psutil.Process().children(recursive=True):
             with contextlib.suppress(psutil.Error):

@@ -1,7 +1,8 @@
 """`megatron-ntp drain`: take a live rank out at the next step boundary."""
 
 from megatron_ntp.cli.operator import ask
+from megatron_ntp.protocol.messages import Drain
 
 
 def main(argv: list[str]) -> int:
-    return ask("drain", "leaves at a step boundary", argv)
+    return ask(Drain, "leaves at a step boundary", argv)

@@ -12,7 +12,7 @@ from megatron_ntp.agent.agent import Agent
 from megatron_ntp.config import NtpConfig, Parser
 from megatron_ntp.console import say
 from megatron_ntp.errors import UserError
-from megatron_ntp.protocol import wire
+from megatron_ntp.protocol.token import job_token
 
 _LONGEST_SOCKET_DIRECTORY = 60
 
@@ -54,7 +54,7 @@ def main(argv: list[str]) -> int:
     with tempfile.TemporaryDirectory(prefix="megatron-ntp-", dir=parent) as private_dir:
         keeps_log = config.enabled or config.log_dir or launch.nodes > 1
         log_dir = Path(config.log_directory if keeps_log else private_dir)
-        wire.job_token(log_dir, create=True)
+        job_token(log_dir, create=True)
         parent_of_ranks = zygote.start(env, launch.imports_once and not has_gpu, launch.import_path)
         agent = Agent(
             launch, config, parent_of_ranks, log_dir, Path(private_dir), exit_signal, launched

@@ -4,12 +4,12 @@ Waiting until then is what keeps blame off healthy ranks: they stop when told to
 that they saw are explained by the culprit.
 """
 
-from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from megatron_ntp.layout.placement import Layout, world_of
-from megatron_ntp.protocol.wire import Message
+from megatron_ntp.protocol.messages import Marks, Trouble, TroubleKind
 
 RETRIES = 3
 """Interruptions of one step that look like the job's own doing, before the job is ended."""
@@ -25,15 +25,20 @@ class Incident:
     """A rank has died or been evicted, which accounts for the errors of the others."""
     crashes: list[str] = field(default_factory=list)
     """Deaths that a bug could cause as well as a GPU: any but by SIGKILL or SIGTERM."""
-    troubles: list[Message] = field(default_factory=list)
+    troubles: list[Trouble] = field(default_factory=list)
     stuck: set[int] = field(default_factory=set)
 
-    def of_kind(self, kind: str) -> list[Message]:
-        return [trouble for trouble in self.troubles if trouble["kind"] == kind]
+    def of_kind(self, kind: TroubleKind) -> list[Trouble]:
+        return [trouble for trouble in self.troubles if trouble.kind == kind]
 
-    def could_have_caused(self, kind: str) -> bool:
+    def could_have_caused(self, kind: TroubleKind) -> bool:
         """A rank can get garbage from a peer's abort before it hears of the stop itself."""
         return kind == "error" or (kind == "nan" and not self.of_kind("nan"))
+
+
+class Fatal(NamedTuple):
+    text: str
+    details: str = ""
 
 
 @dataclass
@@ -41,7 +46,7 @@ class Verdict:
     blamed: dict[int, str] = field(default_factory=dict)
     respawned: set[int] = field(default_factory=set)
     """Blameless, but their processes are of no more use."""
-    fatal: Message | None = None
+    fatal: Trouble | Fatal | None = None
 
 
 def _teams_of(ranks: set[int], layout: Layout) -> set[int]:
@@ -50,28 +55,21 @@ def _teams_of(ranks: set[int], layout: Layout) -> set[int]:
 
 
 class Judge:
-    def __init__(self, neighbours: Callable[[int], set[int]]) -> None:
+    """All that it remembers is in `marks`, so a successor's judge goes on where this one was."""
+
+    def __init__(self, marks: Marks, neighbours: Callable[[int], set[int]]) -> None:
         """`neighbours(rank)` gives the live ranks that one bad GPU could keep from connecting."""
-        self._neighbours = neighbours
-        self.newcomers: set[int] = set()
-        """Ranks that have returned, until a step counts that they took part in."""
-        self.too_big: set[int] = set()
-        """Ranks of guests that ran out of memory. They sit out until some rank returns."""
-        self.benched: set[int] = set()
-        """Replicas that computed a NaN, while the others replay that step."""
-        self._suspects: set[int] = set()
-        self._nan_strikes: Counter[int] = Counter()
-        self._attempts = 0
+        self._marks, self._neighbours = marks, neighbours
 
     def decide(self, incident: Incident, layout: Layout | None) -> Verdict:
-        poisoned = {t["rank"]: t["text"] for t in incident.of_kind("device")}
+        poisoned = {trouble.rank: trouble.text for trouble in incident.of_kind("device")}
         useless = poisoned | dict.fromkeys(sorted(incident.stuck), "stopped making progress")
         verdict = Verdict(respawned=set(useless))
         if incident.crashes or (poisoned and not incident.has_culprit):
-            self._attempts += 1
-            if self._attempts >= RETRIES:
+            self._marks.attempts += 1
+            if self._marks.attempts >= RETRIES:
                 cause = [*incident.crashes, *poisoned.values()][0]
-                return Verdict(fatal={"text": f"one step failed on {RETRIES} GPUs: {cause}"})
+                return Verdict(fatal=Fatal(f"one step failed on {RETRIES} GPUs: {cause}"))
         if incident.has_culprit:
             return verdict
         if useless:
@@ -84,48 +82,56 @@ class Judge:
         return verdict
 
     def _explain_errors(self, incident: Incident, layout: Layout, verdict: Verdict) -> None:
+        marks = self._marks
         out_of_memory, not_finite = incident.of_kind("memory"), incident.of_kind("nan")
-        short_of_memory = {trouble["rank"] for trouble in out_of_memory}
+        short_of_memory = {trouble.rank for trouble in out_of_memory}
         if errors := incident.of_kind("error"):
             verdict.fatal = errors[0]
         elif short_of_memory & set(layout.healthy_ranks):
             verdict.fatal = out_of_memory[0]
         elif out_of_memory:
-            self.too_big |= _teams_of(short_of_memory, layout)
-        elif not_finite and self._suspects:
+            marks.too_big |= _teams_of(short_of_memory, layout)
+        elif not_finite and marks.suspects:
             verdict.fatal = not_finite[0]
         elif not_finite:
-            self._suspects = {trouble["rank"] for trouble in not_finite}
-            self.benched = _teams_of(self._suspects, layout)
+            marks.suspects = {trouble.rank for trouble in not_finite}
+            marks.benched = _teams_of(marks.suspects, layout)
         elif not (incident.planned or incident.of_kind("mirror")):
             # In a planned stop, a rank may see its peers hang up before it hears of the stop.
             self._explain_lost_contact(incident.troubles, set(layout.active_ranks), verdict)
 
     def _explain_lost_contact(
-        self, troubles: list[Message], active: set[int], verdict: Verdict
+        self, troubles: list[Trouble], active: set[int], verdict: Verdict
     ) -> None:
         """Try again; then with new processes where it failed first; then without those."""
-        first_to_fail = self._neighbours(troubles[0]["rank"]) if troubles else set()
-        self._attempts += 1
-        untried = self.newcomers & active
+        marks = self._marks
+        first_to_fail = self._neighbours(troubles[0].rank) if troubles else set()
+        marks.attempts += 1
+        untried = marks.newcomers & active
         if culprits := untried & first_to_fail or untried:
             verdict.blamed = dict.fromkeys(sorted(culprits), "could not rejoin its peers")
-            self.newcomers, self._attempts = self.newcomers - culprits, 0
-        elif self._attempts >= RETRIES:
-            stalled = {"text": "no rank makes progress, and none is to blame"}
+            marks.newcomers, marks.attempts = marks.newcomers - culprits, 0
+        elif marks.attempts >= RETRIES:
+            stalled = Fatal("no rank makes progress, and none is to blame")
             verdict.fatal = troubles[0] if troubles else stalled
-        elif self._attempts > 1:
+        elif marks.attempts > 1:
             verdict.respawned = first_to_fail
+
+    def rank_returned(self, rank: int) -> None:
+        self._marks.newcomers.add(rank)
+        self._marks.too_big.clear()
 
     def step_counted(self, missing: Collection[int]) -> dict[int, str]:
         """Clear suspicions. Returns the ranks to blame for a NaN that the replay did not have."""
-        suspects = self._suspects if self.benched else set()
-        self._attempts, self._suspects, self.benched = 0, set(), set()
-        self.newcomers.intersection_update(missing)
+        marks = self._marks
+        suspects = marks.suspects if marks.benched else set()
+        marks.attempts, marks.suspects, marks.benched = 0, set(), set()
+        marks.newcomers.intersection_update(missing)
         # A whole TP group sees one GPU's NaN, so a group gets a second chance.
-        self._nan_strikes.update(suspects)
+        for rank in suspects:
+            marks.nan_strikes[rank] = marks.nan_strikes.get(rank, 0) + 1
         return {
             rank: "computed a NaN in a step that was finite on other GPUs"
             for rank in sorted(suspects)
-            if len(suspects) == 1 or self._nan_strikes[rank] > 1
+            if len(suspects) == 1 or marks.nan_strikes[rank] > 1
         }

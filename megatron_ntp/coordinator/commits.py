@@ -1,42 +1,10 @@
 """Which snapshot the job can go back to, and so which steps count."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Sequence
 
-from megatron_ntp.protocol.wire import Message
-
-
-@dataclass
-class Mirror:
-    """Where one epoch's snapshots are kept."""
-
-    generation: int
-    missing: list[int]
-    """The ranks that the epoch's layout lacked."""
-    buddies: list[int | None]
-    """For each node, the node that holds the second copy of its ranks' snapshots."""
-    wiped: list[int] = field(default_factory=list)
-    """Nodes whose memory has been lost since."""
-    iteration: int = -1
-    slot: int = 1
-    """Of the last complete snapshot. Snapshots alternate between two slots."""
-
-    def holders(self, node: int) -> list[int]:
-        return [n for n in (node, self.buddies[node]) if n is not None and n not in self.wiped]
-
-
-def choose_buddies(hosts: Mapping[int, str], nodes: int) -> list[int | None]:
-    """Pair each live node with another one, on a different machine wherever there is one."""
-    order = sorted(hosts, key=lambda node: (hosts[node], node))
-    per_machine = Counter(hosts.values())
-    shift = max(per_machine.values()) if len(per_machine) > 1 else 1
-    buddies: list[int | None] = [None] * nodes
-    if len(order) > 1:
-        for position, node in enumerate(order):
-            buddies[node] = order[(position + shift) % len(order)]
-    return buddies
+from megatron_ntp.layout.mirror import Mirror
+from megatron_ntp.protocol.messages import Step
 
 
 class Commits:
@@ -45,44 +13,44 @@ class Commits:
         self.current: Mirror | None = None
         self.logged_iteration = 0
         self._owners = 0
-        self._reports: dict[int, int] = {}
-        self._steps: list[dict[str, Any]] = []
+        self._reports: Counter[int] = Counter()
+        self._steps: list[Step] = []
 
     def begin_generation(self, mirror: Mirror, owners: int) -> None:
         self.current, self._owners = mirror, owners
         self._reports.clear()
         self._steps.clear()
 
-    def is_current(self, message: Message) -> bool:
-        return self.current is not None and message["generation"] == self.current.generation
+    def is_current(self, generation: int) -> bool:
+        return self.current is not None and generation == self.current.generation
 
-    def add_step(self, step: dict[str, Any]) -> None:
+    def add_step(self, step: Step) -> None:
         self._steps.append(step)
 
-    def add_snapshots(self, iteration: int, count: int) -> bool:
-        """Whether these complete the snapshot, which is then the one to go back to."""
+    def add_snapshots(self, iteration: int, count: int) -> Mirror | None:
+        """The snapshot to go back to from now on, if these complete it."""
         assert self.current
-        self._reports[iteration] = self._reports.get(iteration, 0) + count
+        self._reports[iteration] += count
         if self._reports[iteration] < self._owners:
-            return False
+            return None
         del self._reports[iteration]
         self.current.iteration, self.current.slot = iteration, 1 - self.current.slot
         self.committed = self.current
-        return True
+        return self.committed
 
-    def take_steps(self, up_to: float = float("inf")) -> list[dict[str, Any]]:
+    def take_steps(self, up_to: float = float("inf")) -> list[Step]:
         """The steps that now count. One that an earlier coordinator logged is left out."""
-        due = [s for s in self._steps if self.logged_iteration < s["iteration"] <= up_to]
-        self._steps = [step for step in self._steps if step["iteration"] > up_to]
+        due = [step for step in self._steps if self.logged_iteration < step.iteration <= up_to]
+        self._steps = [step for step in self._steps if step.iteration > up_to]
         if due:
-            self.logged_iteration = due[-1]["iteration"]
+            self.logged_iteration = due[-1].iteration
         return due
 
-    def lose_node(self, node: int) -> None:
+    def lose_agent(self, agent: int) -> None:
         for mirror in (self.committed, self.current):
-            if mirror and node not in mirror.wiped:
-                mirror.wiped.append(node)
+            if mirror and agent not in mirror.wiped:
+                mirror.wiped.append(agent)
 
-    def forget_unless_whole(self, owner_nodes: Sequence[int]) -> None:
-        if self.committed and not all(self.committed.holders(node) for node in owner_nodes):
+    def forget_unless_whole(self, owners_agents: Sequence[int]) -> None:
+        if self.committed and not all(map(self.committed.holders, owners_agents)):
             self.committed = None

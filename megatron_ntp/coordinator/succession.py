@@ -1,32 +1,75 @@
 """Rebuilds a coordinator that is gone from what the surviving agents remember."""
 
-from megatron_ntp.coordinator.commits import Mirror
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+
+from megatron_ntp.coordinator.blame import Incident
 from megatron_ntp.coordinator.machine import Coordinator
-from megatron_ntp.layout.placement import Topology, place
-from megatron_ntp.protocol.wire import Message
+from megatron_ntp.layout.mirror import Key
+from megatron_ntp.layout.placement import place
+from megatron_ntp.protocol import messages as m
 
 
-def take_over(successor: Coordinator, memories: dict[int, Message], logged_iteration: int) -> None:
-    roster, ledger, everyone = successor.roster, successor.ledger, memories.values()
-    successor.generation = max(memory["generation"] for memory in everyone)
-    successor.has_trained, ledger.logged_iteration = logged_iteration > 0, logged_iteration
-    roster.down = {rank for memory in everyone for rank in memory["down"]}
-    roster.returning = {rank for memory in everyone for rank in memory["returning"]}
+def witness(memory: m.Memory, order: m.CoordinatorToAgent) -> None:
+    """An agent's side: note in `memory` what a successor will need of this order."""
+    match order:
+        case m.Stop(generation):
+            memory.generation = generation
+            if memory.joined_in is None:
+                memory.joined_in = generation
+        case m.Remember(marks):
+            memory.marks = marks
+        case m.Begin():
+            memory.order, memory.committed = order, order.resume
+        # An agent that joined while a generation was running holds none of its snapshots.
+        case m.Commit(generation, iteration, slot) if (
+            memory.order and memory.order.generation == generation
+        ):
+            memory.committed = replace(memory.order.mirror, iteration=iteration, slot=slot)
+
+
+def needed_snapshots(memory: m.Memory) -> Callable[[Key], bool]:
+    """An agent's side: those of the running generation, and those that the job would go back to."""
+    running = memory.order.generation if memory.order else 0
+    kept = memory.committed and (memory.committed.generation, memory.committed.slot)
+    return lambda key: key.generation >= running or (key.generation, key.slot) == kept
+
+
+def _latest_marks(memories: Iterable[m.Memory]) -> m.Marks:
+    known = (memory.marks for memory in memories if memory.marks)
+    return max(known, key=lambda marks: marks.revision, default=m.Marks())
+
+
+def has_heard_from_all(memories: Mapping[int, m.Memory], agents: int) -> bool:
+    """Whether every agent that was in the job is back, but for the coordinator's own."""
+    return len(memories.keys() | _latest_marks(memories.values()).lost_agents) >= agents - 1
+
+
+def take_over(
+    successor: Coordinator, memories: Mapping[int, m.Memory], logged_iteration: int
+) -> None:
+    roster, commits, everyone = successor.roster, successor.commits, memories.values()
+    successor.generation = max(memory.generation for memory in everyone)
+    successor.has_trained, commits.logged_iteration = logged_iteration > 0, logged_iteration
+    successor.adopt(_latest_marks(everyone))
+    roster.lost.difference_update(memories)
+    roster.down = {rank for agent in roster.lost for rank in roster.ranks_of(agent)}
+    roster.down |= {rank for memory in everyone for rank in memory.down}
+    roster.returning = {rank for memory in everyone for rank in memory.returning}
+    if orders := [memory.order for memory in everyone if memory.order]:
+        order = max(orders, key=lambda each: each.generation)
+        successor.has_trained |= order.has_trained
+        successor.topology = order.topology
+        successor.layout = place(order.topology, set(order.mirror.missing))
+        known = {agent: address for agent, address in enumerate(order.agents) if address}
+        roster.addresses = known | roster.addresses
     # A snapshot is overwritten only after a later commit is seen, so the latest seen is whole.
-    if commits := [Mirror(**memory["committed"]) for memory in everyone if memory["committed"]]:
-        ledger.committed = max(commits, key=lambda mirror: (mirror.generation, mirror.iteration))
-    absent = set(range(roster.size)) - set(memories)
-    if orders := [memory["order"] for memory in everyone if memory["order"]]:
-        order = max(orders, key=lambda order: order["generation"])
-        successor.topology = Topology(**order["topology"])
-        successor.layout = place(successor.topology, set(order["mirror"]["missing"]))
-        roster.nodes = dict(enumerate(order["nodes"])) | roster.nodes
-        # A node with no buddy was lost before, and has had its `fault` event.
-        roster.lost = {node for node in absent if order["mirror"]["buddies"][node] is None}
-        for node in roster.lost:
-            ledger.lose_node(node)
-            roster.down.update(roster.ranks_of(node))
-    successor.incident = None
-    successor.interrupt(successor.clock()).planned = True
-    for node in absent:
-        successor.lose_node(node, "its node was lost", successor.clock())
+    if mirrors := [memory.committed for memory in everyone if memory.committed]:
+        commits.committed = max(mirrors, key=lambda mirror: (mirror.generation, mirror.iteration))
+        for agent in range(roster.size):
+            joined_in = memories[agent].joined_in if agent in memories else None
+            if joined_in is None or joined_in > commits.committed.generation:
+                commits.lose_agent(agent)
+    successor.gather(Incident(successor.clock(), planned=True))
+    for agent in set(range(roster.size)) - memories.keys():
+        successor.lose_agent(agent, successor.clock())

@@ -6,15 +6,9 @@ its own has been replaced, and must touch nothing more.
 
 import json
 from pathlib import Path
-from typing import NamedTuple
 
-from megatron_ntp.protocol.wire import publish
-
-
-class Term(NamedTuple):
-    number: int
-    address: str
-    port: int
+from megatron_ntp.protocol.messages import Term
+from megatron_ntp.protocol.token import publish
 
 
 def _path(log_dir: Path, number: int) -> Path:

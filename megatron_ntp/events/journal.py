@@ -20,6 +20,13 @@ _ANNOUNCEMENTS = {
 }
 
 
+def last_step_after(last_step: int, event: Event) -> int:
+    """The last step that counts. Those that a return to a checkpoint has undone do not."""
+    if event["event"] == "reconfigured" and event["source"] == "checkpoint":
+        return event["iteration"] - 1
+    return event.get("iteration", 0) if event["event"] in ("step", "job_started") else last_step
+
+
 class Journal:
     """A log that cannot be written or read never ends the job."""
 
@@ -41,8 +48,7 @@ class Journal:
 
     def _recall(self, event: Event) -> None:
         self._live.observe(event)
-        if event["event"] in ("step", "job_started"):
-            self.last_iteration = event.get("iteration", 0)
+        self.last_iteration = last_step_after(self.last_iteration, event)
 
     def write(self, event: str, **fields: Any) -> None:
         if event in _ANNOUNCEMENTS:

@@ -1,10 +1,9 @@
-"""The one process of a node that changes power limits. It puts them back when its agent is gone.
+"""The one process of an agent that changes power limits. It puts them back if the agent goes.
 
 It is apart from the agent so that it outlives a SIGKILL, and so that neither a slow driver nor a
 site's code can hold up the agent's event loop.
 """
 
-import json
 import select
 import signal
 import socket
@@ -13,13 +12,14 @@ import time
 from collections.abc import Callable
 from contextlib import closing, suppress
 from functools import cache
+from typing import assert_never
 
 from megatron_ntp.console import say
 from megatron_ntp.errors import UserError
 from megatron_ntp.power import records, service
 from megatron_ntp.power.limit import Limit, explain
+from megatron_ntp.protocol import messages as m
 from megatron_ntp.protocol import wire
-from megatron_ntp.protocol.wire import Message
 
 
 def _put_back_leftovers(connect: Callable[[], service.PowerService]) -> None:
@@ -40,7 +40,7 @@ class Guardian:
         self._connect = cache(service.find(service_name))
         self._limits: dict[int, Limit] = {}
         self._without_gpu: set[int] = set()
-        self._reported: list[Message] = []
+        self._reported: list[m.GpuPower] = []
 
     def serve(self, look_seconds: float) -> None:
         _put_back_leftovers(self._connect)
@@ -57,7 +57,7 @@ class Guardian:
                 if not (data := self._agent.recv(2**16)):
                     return
                 *lines, unread = (unread + data).split(b"\n")
-                for order in map(json.loads, lines):
+                for order in map(wire.AGENT_TO_GUARDIAN.decode, lines):
                     self._obey(order)
             else:
                 for limit in self._limits.values():
@@ -65,33 +65,34 @@ class Guardian:
             next_look = time.monotonic() + look_seconds
             self._report()
 
-    def _obey(self, order: Message) -> None:
-        if order["type"] == "limits":
-            wanted = dict(order["watts"])
-            for rank, limit in self._limits.items():
-                limit.move_to(wanted.get(rank, 0))
-        elif order["gpu"] is None and self._needs_gpus:
-            self._without_gpu.add(order["rank"])
-        else:
-            rank = order["rank"]
-            if rank not in self._limits:
-                self._limits[rank] = Limit(order["gpu"] or f"cpu-{rank}", self._connect)
-            self._limits[rank].start_afresh()
+    def _obey(self, order: m.AgentToGuardian) -> None:
+        match order:
+            case m.Limits(watts):
+                for rank, limit in self._limits.items():
+                    limit.move_to(watts.get(rank, 0))
+            case m.GuardGpu(rank, None) if self._needs_gpus:
+                self._without_gpu.add(rank)
+            case m.GuardGpu(rank, gpu):
+                if rank not in self._limits:
+                    self._limits[rank] = Limit(gpu or f"cpu-{rank}", self._connect)
+                self._limits[rank].start_afresh()
+            case _:
+                assert_never(order)
 
     def _report(self) -> None:
-        gpus = [{"rank": rank, **limit.report()} for rank, limit in self._limits.items()]
-        gpus += [{"rank": rank, "cause": "there is no GPU"} for rank in self._without_gpu]
+        gpus = [limit.report(rank) for rank, limit in self._limits.items()]
+        gpus += [m.GpuPower(rank, "there is no GPU") for rank in self._without_gpu]
         if gpus != self._reported:
             self._reported = gpus
-            self._agent.sendall(wire.encode("power", gpus=gpus))
+            self._agent.sendall(wire.GUARDIAN_TO_AGENT.encode(m.PowerReport(gpus)))
 
     def _put_back(self) -> None:
         for limit in self._limits.values():
             limit.move_to(0)
         # Only now: the terminal may have gone with the agent.
-        for limit in self._limits.values():
+        for rank, limit in self._limits.items():
             if limit.is_raised:
-                say(f"{limit.gpu} is left boosted: {limit.report()['cause']}")
+                say(f"{limit.gpu} is left boosted: {limit.report(rank).cause}")
 
 
 def main(descriptor: str, service_name: str, look_seconds: str, *job_signals: str) -> None:
@@ -103,7 +104,7 @@ def main(descriptor: str, service_name: str, look_seconds: str, *job_signals: st
         try:
             guardian = Guardian(agent, service_name)
         except UserError as error:
-            agent.sendall(wire.encode("terminate", cause=str(error), code=2))
+            agent.sendall(wire.GUARDIAN_TO_AGENT.encode(m.Terminate(str(error), code=2)))
             with suppress(ConnectionError):
                 while agent.recv(2**16):  # an exit would look like a crash
                     pass

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from megatron_ntp.power.records import Record
 from megatron_ntp.power.service import PowerService, Reading, read
+from megatron_ntp.protocol.messages import GpuPower
 
 BACK_OFF = 0.05
 """The share of the normal limit that each look at a throttled GPU takes away."""
@@ -38,13 +38,10 @@ class Limit:
         self._has_permission = False
         self.is_raised = False
 
-    def report(self) -> dict[str, Any]:
-        """`ceiling` is the most that the GPU can use now, and `cause` why that is not more."""
-        watts = {}
-        if self._reading:
-            watts = {"limit": self._reading.limit, "enforced": self._reading.enforced}
-            watts |= {"normal": self._normal, "ceiling": self._ceiling}
-        return {"cause": self._cause, **watts}
+    def report(self, rank: int) -> GpuPower:
+        if not (now := self._reading):
+            return GpuPower(rank, self._cause)
+        return GpuPower(rank, self._cause, now.limit, now.enforced, self._normal, self._ceiling)
 
     def start_afresh(self) -> None:
         """Before each layout: take the limit as it is now for normal, and forget back-offs."""

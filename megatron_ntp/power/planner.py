@@ -67,7 +67,7 @@ class DegradedBoost:
     limits: dict[int, float]
     """By launch rank."""
     held_by: Literal["range", "budget"] | None
-    """What keeps the guest from the hosts' pace, if anything does."""
+    """What keeps the replica from the healthy ones' pace, if anything does."""
 
 
 def _spare_power(
@@ -92,25 +92,25 @@ def _spare_power(
 
 
 def _slowdowns(layout: Layout) -> Iterator[tuple[Replica, float]]:
-    """Each guest pipeline's own, or its team's if that is more, as when a whole group is gone."""
+    """Each degraded pipeline's own, or its team's if more, as when a whole group is gone."""
     for team in layout.degraded_teams:
         of_team = layout.healthy_degree * layout.team / len(ranks_in_stage(team, 0))
-        for guest in team:
-            yield guest, max(of_team, layout.healthy_degree / len(guest[0]))
+        for replica in team:
+            yield replica, max(of_team, layout.healthy_degree / len(replica[0]))
 
 
 def boost_degraded(
     topology: Topology, layout: Layout, gpus: Mapping[int, PowerRange], budget: float = 1.0
 ) -> list[DegradedBoost]:
-    """A boost for each guest whose ranks are all in `gpus`.
+    """A boost for each degraded replica whose ranks are all in `gpus`.
 
     A domain may draw `budget` times the sum of its normal limits. A pipeline runs at its slowest
-    stage's pace, so all stages rise alike. Guests in one domain get equal shares of what they ask.
+    stage's pace, so all stages rise alike. Those in one domain get equal shares of what they ask.
     """
     wishes: list[tuple[dict[int, float], bool]] = []
     asked: dict[int, float] = defaultdict(float)
-    for guest, slowdown in _slowdowns(layout):
-        ranks = [rank for group in guest for rank in group]
+    for replica, slowdown in _slowdowns(layout):
+        ranks = [rank for group in replica for rank in group]
         if all(rank in gpus for rank in ranks):
             wish = boost(slowdown, [gpus[rank] for rank in ranks], math.inf)
             extra = {r: limit - gpus[r].normal for r, limit in zip(ranks, wish.limits, strict=True)}

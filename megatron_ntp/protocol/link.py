@@ -1,6 +1,5 @@
 """A rank's line to its agent, and through it to the coordinator."""
 
-import json
 import os
 import socket
 import threading
@@ -8,38 +7,52 @@ from collections.abc import Callable
 from typing import Any
 
 from megatron_ntp.protocol import wire
-from megatron_ntp.protocol.wire import Message
+from megatron_ntp.protocol.messages import (
+    AgentToRank,
+    Begin,
+    Commit,
+    Exit,
+    Hello,
+    RankToAgent,
+    Stop,
+    StoreOpened,
+)
 
 
 class Link:
     def __init__(self, path: str, rank: int) -> None:
         self.rank = rank
         self.on_stop: Callable[[], None] = lambda: None
-        """Called from the link's thread when the epoch, or the job, ends."""
-        self._latest: dict[str, Message] = {}
+        """Called from the link's thread when the generation, or the job, ends."""
+        self._latest: dict[type, Any] = {}
         self._changed = threading.Condition()
         self._sending = threading.Lock()
         self._socket = socket.socket(socket.AF_UNIX)
         self._socket.connect(path)
-        self.send("hello", pid=os.getpid())
+        self.send(Hello(os.getpid()))
         threading.Thread(target=self._listen, name="ntp-link", daemon=True).start()
 
-    def send(self, message_type: str, **fields: Any) -> None:
-        line = wire.encode_message({"type": message_type, "rank": self.rank, **fields})
+    def send(self, message: RankToAgent) -> None:
+        line = wire.RANK_TO_AGENT.encode(message)
         with self._sending:
             self._socket.sendall(line)
 
-    def latest(self, message_type: str, generation: int | None = None) -> Message | None:
-        message = self._latest.get(message_type)
-        return message if message and generation in (None, message.get("generation")) else None
+    def latest[M: AgentToRank](self, kind: type[M]) -> M | None:
+        return self._latest.get(kind)
+
+    def latest_in[M: Begin | Commit | StoreOpened](
+        self, generation: int, kind: type[M]
+    ) -> M | None:
+        message = self.latest(kind)
+        return message if message and message.generation == generation else None
 
     @property
     def generation(self) -> int:
-        """The epoch that is running, or being gathered for."""
-        return (self.latest("stop") or {"generation": -1})["generation"]
+        """The one that is running, or being gathered for."""
+        return stop.generation if (stop := self.latest(Stop)) else -1
 
     def is_over(self, generation: int) -> bool:
-        return self.generation > generation or self.latest("exit") is not None
+        return self.generation > generation or self.latest(Exit) is not None
 
     def wait(self, condition: Callable[[], Any], timeout: float | None = None) -> None:
         with self._changed:
@@ -47,12 +60,11 @@ class Link:
 
     def _listen(self) -> None:
         try:
-            for line in self._socket.makefile("rb"):
-                message = json.loads(line)
+            for message in map(wire.AGENT_TO_RANK.decode, self._socket.makefile("rb")):
                 with self._changed:
-                    self._latest[message["type"]] = message
+                    self._latest[type(message)] = message
                     self._changed.notify_all()
-                if message["type"] in ("stop", "exit"):
+                if isinstance(message, Stop | Exit):
                     threading.Thread(target=self.on_stop, name="ntp-abort", daemon=True).start()
         finally:
             os._exit(1)  # without its agent, a rank is no longer a member of the job

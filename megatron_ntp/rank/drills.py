@@ -8,6 +8,7 @@ from typing import Any
 from megatron_ntp.config import Drill
 from megatron_ntp.device import DeviceError
 from megatron_ntp.protocol.link import Link
+from megatron_ntp.protocol.messages import DrillFired
 
 
 class Drills:
@@ -29,7 +30,7 @@ class Drills:
         if drill := self.due(phase, step):
             self._pending.remove(drill)
             # Only this rank's agent hears of it, so that a new process does not repeat the drill.
-            self._link.send("drill", drill=drill)
+            self._link.send(DrillFired(drill))
             if drill.kind == "error":
                 raise DeviceError("device error raised by --ntp-inject-fault")
             os.kill(os.getpid(), signal.SIGKILL if drill.kind == "kill" else signal.SIGSTOP)

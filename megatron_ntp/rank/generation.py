@@ -11,27 +11,24 @@ import torch.distributed as dist
 from megatron_ntp import device
 from megatron_ntp.compat.abort import Aborter
 from megatron_ntp.compat.groups import standalone_group
-from megatron_ntp.coordinator.commits import Mirror
-from megatron_ntp.layout.placement import Layout, Topology, place, ranks_in_stage, world_of
+from megatron_ntp.layout.mirror import Mirror
+from megatron_ntp.layout.placement import Layout, place, ranks_in_stage, world_of
 from megatron_ntp.protocol.link import Link
-from megatron_ntp.protocol.wire import Message
+from megatron_ntp.protocol.messages import AgentAddress, Begin, Commit, StoreOpened
 from megatron_ntp.snapshots.store import MirrorClient
 
-# A guest waits for as long as the hosts evaluate or save. The coordinator has the deadlines.
+# Degraded ranks wait while the healthy ones evaluate or save. The coordinator has the deadlines.
 _NO_TIMEOUT = timedelta(days=7)
 _CONNECT_TIMEOUT = timedelta(seconds=60)
 
 
 class Generation:
-    def __init__(self, order: Message, link: Link, token: str, snapshot_interval: int) -> None:
+    def __init__(self, order: Begin, link: Link, token: str, snapshot_interval: int) -> None:
         self.snapshot_interval = snapshot_interval
-        self.number: int = order["generation"]
-        self.has_trained: bool = order["has_trained"]
-        self.topology = Topology(**order["topology"])
-        self.mirror = Mirror(**order["mirror"])
-        self.resume = order["resume"] and Mirror(**order["resume"])
+        self.number, self.has_trained = order.generation, order.has_trained
+        self.topology, self.mirror, self.resume = order.topology, order.mirror, order.resume
         self.layout = self.layout_of(self.mirror)
-        self.nodes: list[dict[str, Any]] = order["nodes"]
+        self._agents = order.agents
         self.link, self._token = link, token
         self.cleanup = ExitStack()
 
@@ -51,48 +48,60 @@ class Generation:
         self.degree = self.team_degrees[member]
         self.is_degraded = self.team >= len(self.layout.healthy_teams)
         self.is_first_group = (self.team, member) == (0, 0)
-        """Of the hosts' TP groups in this stage."""
+        """Of the healthy TP groups in this stage."""
         self.world = world_of(teams[self.team] if self.is_degraded else self.layout.healthy)
-        self._reshard = ranks_in_stage(self.layout.healthy + self.layout.degraded, self.stage)
+        self._reshard_ranks = ranks_in_stage(self.layout.healthy + self.layout.degraded, self.stage)
 
     @property
     def group_rank(self) -> int:
-        return self._reshard.index(self.link.rank)
+        return self._reshard_ranks.index(self.link.rank)
 
     def layout_of(self, mirror: Mirror) -> Layout:
         layout = place(self.topology, set(mirror.missing))
         assert layout
         return layout
 
-    def node_of(self, rank: int) -> int:
-        return rank * len(self.nodes) // self.topology.world_size
+    def agent_of(self, rank: int) -> int:
+        return rank * len(self._agents) // self.topology.world_size
 
-    def wait(self, condition: Callable[[], Any]) -> None:
-        self.link.wait(lambda: condition() or self.link.is_over(self.number))
+    def address_of(self, agent: int) -> AgentAddress:
+        address = self._agents[agent]
+        assert address
+        return address
+
+    def wait[T](self, condition: Callable[[], T | None]) -> T:
+        """The condition's first true value, unless the generation ends before."""
+        found = None
+
+        def is_due() -> bool:
+            nonlocal found
+            return bool(found := condition()) or self.link.is_over(self.number)
+
+        self.link.wait(is_due)
         if self.link.is_over(self.number):
             self.aborter.aborted = True
         self.aborter.check()
+        assert found
+        return found
 
-    def wait_for_commit(self, iteration: int) -> Message:
-        def commit() -> Any:
-            latest = self.link.latest("commit", self.number)
-            return latest if latest and latest["iteration"] >= iteration else None
+    def wait_for_commit(self, iteration: int) -> Commit:
+        def commit() -> Commit | None:
+            latest = self.link.latest_in(self.number, Commit)
+            return latest if latest and latest.iteration >= iteration else None
 
-        self.wait(commit)
-        return commit()
+        return self.wait(commit)
 
     def form_world(self, aborter: Aborter, timeout: timedelta) -> None:
-        """The first host serves the epoch's store. If it dies, the epoch is over anyway."""
+        """The first healthy rank serves the store. If it dies, the generation is over anyway."""
         self.aborter, leader = aborter, self.layout.healthy_ranks[0]
-        address = self.nodes[self.node_of(leader)]["address"]
+        address = self.address_of(self.agent_of(leader)).address
         if self.link.rank == leader:
             self._store = aborter.connect(
                 lambda: dist.TCPStore(address, 0, is_master=True, wait_for_workers=False)
             )
-            self.link.send("store", generation=self.number, port=self._store.port)
+            self.link.send(StoreOpened(self.number, self._store.port))
         else:
-            self.wait(lambda: self.link.latest("store", self.number))
-            port = (self.link.latest("store") or {})["port"]
+            port = self.wait(lambda: self.link.latest_in(self.number, StoreOpened)).port
             self._store = aborter.connect(
                 lambda: dist.TCPStore(address, port, timeout=_CONNECT_TIMEOUT)
             )
@@ -106,8 +115,8 @@ class Generation:
         )
 
     def form_reshard_group(self) -> Any:
-        store = dist.PrefixStore(f"bridge{self.stage}", self._store)
-        group = standalone_group(store, self.group_rank, len(self._reshard), _NO_TIMEOUT)
+        store = dist.PrefixStore(f"reshard{self.stage}", self._store)
+        group = standalone_group(store, self.group_rank, len(self._reshard_ranks), _NO_TIMEOUT)
         self.aborter.adopt(group)
         return group
 
@@ -117,6 +126,6 @@ class Generation:
     def fetch(self, key: str) -> Any:
         return json.loads(self.aborter.wait_for(lambda: self._store.get(key)))
 
-    def connect_mirror(self, node: int) -> MirrorClient:
-        client = self.aborter.connect(lambda: MirrorClient(self.nodes[node], self._token))
+    def connect_mirror(self, agent: int) -> MirrorClient:
+        client = self.aborter.connect(lambda: MirrorClient(self.address_of(agent), self._token))
         return self.cleanup.enter_context(closing(client))

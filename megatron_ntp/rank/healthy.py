@@ -19,8 +19,10 @@ from megatron_ntp.compat.patches import handles
 from megatron_ntp.config import NtpConfig
 from megatron_ntp.errors import UserError
 from megatron_ntp.layout.batch import Share
+from megatron_ntp.layout.mirror import Key, Mirror
 from megatron_ntp.layout.placement import ranks_in_stage
 from megatron_ntp.model.audit import audit
+from megatron_ntp.protocol.messages import ExitSignal, Mirrored, Restored, StepStarted
 from megatron_ntp.rank import checkpoints
 from megatron_ntp.rank.data import Dealer
 from megatron_ntp.rank.drills import Drills
@@ -35,7 +37,6 @@ from megatron_ntp.snapshots import budget
 from megatron_ntp.snapshots.restore import SnapshotReader
 from megatron_ntp.snapshots.snapshot import Snapshots
 from megatron_ntp.snapshots.state import TrainingState
-from megatron_ntp.snapshots.store import Key
 
 _STEPS_BETWEEN_LOADS = 100
 
@@ -59,7 +60,7 @@ class HealthyRole(Role):
         self._expert_loads = expert_loads
         self._weighed: Share | None = None
         self._last_snapshot: int | None = None
-        self._restored: dict[str, Any] | None = None
+        self._restored: Restored | None = None
         self._already_saved = 0
 
     @handles("init_persistent_async_worker")
@@ -91,10 +92,10 @@ class HealthyRole(Role):
             self._state.buffers.append(self._scales.table)
         self.fire_recovery_drill()
         if self.generation.resume:
-            self._restore()
+            self._restore(self.generation.resume)
         else:
             loaded = release.iteration() > 0
-            self._restored = {"source": "checkpoint" if loaded else None, "bytes_moved": 0}
+            self._restored = Restored("checkpoint" if loaded else None, bytes_moved=0)
         self._rounds = self.rounds_in_next_step()
         if self._scales and (self.generation.resume or not self.dealer.is_stock):
             stage = parallel_state.get_amax_reduction_group(with_context_parallel=True)
@@ -102,11 +103,11 @@ class HealthyRole(Role):
             self._scales.apply(self._rounds)
         return model, optimizer, scheduler
 
-    def _restore(self) -> None:
-        generation, mirror = self.generation, self.generation.resume
+    def _restore(self, mirror: Mirror) -> None:
+        generation = self.generation
         writers = ranks_in_stage(generation.layout_of(mirror).healthy, generation.stage)
         reader = SnapshotReader(
-            mirror, writers, generation.node_of, cache(generation.connect_mirror)
+            mirror, writers, generation.agent_of, cache(generation.connect_mirror)
         )
         numbers = reader.restore(self._state, self._shards, generation.group_rank)
         self._state.rebuild_parameters()
@@ -116,7 +117,7 @@ class HealthyRole(Role):
         totals = torch.tensor([reader.bytes_read, saved], device=device.current())
         dist.all_reduce(totals)
         bytes_moved, self._already_saved = totals.tolist()
-        self._restored = {"source": "peers", "bytes_moved": bytes_moved}
+        self._restored = Restored("peers", bytes_moved)
 
     @handles("train")
     def train(
@@ -151,16 +152,16 @@ class HealthyRole(Role):
         self.start_measuring(model, self._reshard)
 
     def _open_mirror(self, optimizer: Any) -> None:
-        generation, node = self.generation, self.generation.node_of(self.generation.link.rank)
-        stores = [generation.connect_mirror(holder) for holder in generation.mirror.holders(node)]
+        generation, agent = self.generation, self.generation.agent_of(self.generation.link.rank)
+        stores = [generation.connect_mirror(holder) for holder in generation.mirror.holders(agent)]
         key = Key(generation.number, generation.link.rank, 0)
         self._snapshots = Snapshots(self._state, self._shards, generation.group_rank, key, stores)
         generation.cleanup.callback(self._snapshots.close)
-        nodes = [generation.node_of(rank) for rank in generation.world]
-        self._owners_in_agent = nodes.count(node)
+        agents = [generation.agent_of(rank) for rank in generation.world]
+        self._owners_in_agent = agents.count(agent)
         if not generation.resume:
-            ranks = sum(
-                generation.nodes[n]["host"] == generation.nodes[node]["host"] for n in nodes
+            ranks = [generation.address_of(each).host for each in agents].count(
+                generation.address_of(agent).host
             )
             teams = len(generation.layout.healthy_teams)
             needed = budget.peak_bytes(self._snapshots.nbytes, teams, ranks, len(stores))
@@ -185,12 +186,7 @@ class HealthyRole(Role):
             if self.drills.any_in(iteration + 1):
                 generation.wait_for_commit(iteration)  # so that a drill always costs the same
         if dist.get_rank() == len(generation.world) - 1:
-            generation.link.send(
-                "step_started",
-                generation=generation.number,
-                iteration=iteration + 1,
-                restored=self._restored,
-            )
+            generation.link.send(StepStarted(generation.number, iteration + 1, self._restored))
         self._restored = None
         if self._reshard:
             loss_scale = args[0].get_loss_scale()
@@ -199,7 +195,7 @@ class HealthyRole(Role):
         measures = is_due and get_args().num_experts
         with measuring_loads(model, self._expert_loads) if measures else nullcontext():
             result = stock(forward_step, data, model, *args, **kwargs)
-        if generation.link.latest("exit_signal"):
+        if generation.link.latest(ExitSignal):
             release.request_exit()
         return result
 
@@ -208,8 +204,8 @@ class HealthyRole(Role):
         if self._last_snapshot is not None:
             # This one overwrites the one before the last, which is needed until then.
             commit = generation.wait_for_commit(self._last_snapshot)
-            _write_scalars(commit["scalars"], iteration)
-            pausing = commit["pause_next"]
+            _write_scalars(commit.scalars, iteration)
+            pausing = commit.pause_next
         if pausing:
             async_utils.maybe_finalize_async_save(blocking=True)
         self._last_snapshot = iteration
@@ -227,12 +223,7 @@ class HealthyRole(Role):
         if error:
             self._report_error(error)
         else:
-            generation.link.send(
-                "snapshot",
-                generation=generation.number,
-                iteration=iteration,
-                count=self._owners_in_agent,
-            )
+            generation.link.send(Mirrored(generation.number, iteration, self._owners_in_agent))
 
     @handles("get_forward_backward_func")
     def get_forward_backward_func(

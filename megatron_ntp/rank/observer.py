@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from megatron_ntp.compat import release
 from megatron_ntp.protocol.link import Link
+from megatron_ntp.protocol.messages import Evaluated, Saved, Step, StepEnded
 from megatron_ntp.rank.drills import Drills
 
 
@@ -21,17 +22,17 @@ def _main_loss(losses: dict[str, Any] | None) -> float | None:
 
 
 class Observer:
-    """A handler for the seams, on ranks that run Megatron's training loop."""
+    """A handler of patches, on ranks that run Megatron's training loop."""
 
     def __init__(self, link: Link, generation: int, drills: Drills, rejects_nan: bool) -> None:
         self._link, self._generation, self._drills = link, generation, drills
         self._rejects_nan = rejects_nan
         self._step = 0
 
-    def _report(self, message_type: str, **fields: Any) -> None:
+    def _report(self, report: StepEnded | Saved | Evaluated) -> None:
         # The last rank is in the last pipeline stage, which has the loss.
         if dist.get_rank() == dist.get_world_size() - 1:
-            self._link.send(message_type, generation=self._generation, **fields)
+            self._link.send(report)
 
     def train_step(
         self, stock: Callable[..., Any], forward_step: Any, *args: Any, **kwargs: Any
@@ -47,16 +48,16 @@ class Observer:
         norm = None if norm is None else float(norm)
         if self._rejects_nan and not skipped and not math.isfinite(norm or 0.0):
             raise NotFinite(f"found NaN or Inf in the gradient norm of step {self._step}")
-        fields = {
-            "iteration": self._step,
-            "loss": _main_loss(losses),
-            "grad_norm": norm,
-            "consumed_samples": before["consumed_train_samples"] + samples,
-            "samples": samples,
-            "started": started,
-            "seconds": time.time() - started,
-        }
-        self._report("step", fields=fields)
+        step = Step(
+            iteration=self._step,
+            loss=_main_loss(losses),
+            grad_norm=norm,
+            consumed_samples=before["consumed_train_samples"] + samples,
+            samples=samples,
+            started=started,
+            seconds=time.time() - started,
+        )
+        self._report(StepEnded(self._generation, step))
         return result
 
     def finalize_model_grads(self, stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
@@ -80,16 +81,10 @@ class Observer:
         started = time.time()
         self._drills.fire("checkpoint", iteration)
         stock(iteration, *args, **kwargs)
-        fields = {"iteration": iteration, "seconds": time.time() - started}
-        self._report("note", event="checkpoint", fields=fields)
+        self._report(Saved(iteration, time.time() - started))
 
     def evaluate(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         started = time.time()
         result = stock(*args, **kwargs)
-        fields = {
-            "iteration": release.iteration(),
-            "loss": _main_loss(result[0]),
-            "seconds": time.time() - started,
-        }
-        self._report("note", event="evaluation", fields=fields)
+        self._report(Evaluated(release.iteration(), _main_loss(result[0]), time.time() - started))
         return result

@@ -1,6 +1,5 @@
-"""Calls Megatron's `pretrain` once for each epoch. The user's script calls it once, and waits."""
+"""Calls Megatron's `pretrain` once for each generation. The user's script calls it only once."""
 
-import math
 import os
 import sys
 import time
@@ -20,8 +19,10 @@ from megatron_ntp.compat.abort import Aborter
 from megatron_ntp.config import NtpConfig
 from megatron_ntp.errors import GenerationAborted, UserError
 from megatron_ntp.layout import experts
+from megatron_ntp.layout.job import JobSpec
 from megatron_ntp.model.gpt import config_at_degree
 from megatron_ntp.protocol.link import Link
+from megatron_ntp.protocol.messages import Begin, Commit, Exit, Finished, Ready
 from megatron_ntp.rank import checkpoints
 from megatron_ntp.rank.arguments import rejections
 from megatron_ntp.rank.data import DataFeed, Dealer
@@ -31,6 +32,7 @@ from megatron_ntp.rank.drills import Drills
 from megatron_ntp.rank.generation import Generation
 from megatron_ntp.rank.healthy import HealthyRole
 from megatron_ntp.rank.observer import Observer
+from megatron_ntp.rank.states import Life, RankState
 from megatron_ntp.rank.teardown import release_frames, tear_down
 from megatron_ntp.rank.trouble import trouble_report
 from megatron_ntp.rank.vitals import Vitals
@@ -39,28 +41,11 @@ from megatron_ntp.rank.vitals import Vitals
 _SETTLE_SECONDS = 1.0
 
 
-def describe_job(args: Any, cfg: Any, world_size: int) -> dict[str, Any]:
-    tp, pp = args.tensor_model_parallel_size, args.pipeline_model_parallel_size
-    kv_heads = args.num_query_groups if args.group_query_attention else args.num_attention_heads
-    # At another degree the vocabulary must keep its padding, and saves must be reshardable.
-    keeps_vocab = hasattr(cfg.model, "should_pad_vocab") and (
+def _keeps_vocab(cfg: Any) -> bool:
+    """Whether the model would have the same padded vocabulary at another TP degree."""
+    return hasattr(cfg.model, "should_pad_vocab") and (
         cfg.model.vocab_size is None or not cfg.model.should_pad_vocab
     )
-    degrees = [d for d in range(1, tp) if tp % d == 0 and (kv_heads % d == 0 or d % kv_heads == 0)]
-    can_reshard = not (args.save and args.ckpt_format != "torch_dist")
-    cp, etp = args.context_parallel_size, args.expert_tensor_parallel_size or tp
-    team = math.lcm(tp * cp, etp * args.expert_model_parallel_size if args.num_experts else 1) // tp
-    return {
-        "tp": tp,
-        "pp": pp,
-        "dp": world_size // (tp * pp),
-        "cp": cp,
-        "team": team,
-        "fallback_teams": [n for n in range(cp, team, cp) if team % n == 0] if can_reshard else [],
-        "seq_length": args.seq_length,
-        "fallback_degrees": degrees if keeps_vocab and can_reshard else [],
-        "collective_timeout": 60 * args.distributed_timeout_minutes,
-    }
 
 
 def _until_planned_exit(run: Callable[[], None]) -> SystemExit | None:
@@ -75,7 +60,7 @@ def _until_planned_exit(run: Callable[[], None]) -> SystemExit | None:
 
 
 class Supervisor:
-    """A handler for the seams, for the life of the process."""
+    """A handler of patches, for the life of the process."""
 
     def __init__(
         self, config: NtpConfig, link: Link, drills: Drills, token: str, launched: float
@@ -87,15 +72,15 @@ class Supervisor:
         self._tokenizer: Any = None
         self._world_size = int(os.environ["WORLD_SIZE"])
         self._stdout: TextIO = sys.stdout
-        self._running: int | None = None
+        self._generation_number = -1
         self._vitals: Vitals | None = None
-        self.was_called = False
+        self.life = Life()
         self.iteration = 0
         link.on_stop = self._abort_if_over
 
     def _abort_if_over(self) -> None:
-        aborter, running = Aborter.current, self._running
-        if aborter and running is not None and self._link.is_over(running):
+        aborter, is_training = Aborter.current, self.life.state is RankState.TRAINING
+        if aborter and is_training and self._link.is_over(self._generation_number):
             aborter.abort()
 
     def get_model_world_size(self, stock: Callable[..., int], cfg: Any) -> int:
@@ -110,7 +95,7 @@ class Supervisor:
         )
 
     def validate(self, stock: Callable[..., None], cfg: Any) -> None:
-        """Only before the first epoch: a config that has been finalized no longer passes."""
+        """Only before the first generation: a config that has been finalized no longer passes."""
         if self._tokenizer is None:
             stock(cfg)
 
@@ -118,7 +103,7 @@ class Supervisor:
         return stock(*args) if self._tokenizer is None else release.reuse_tokenizer(self._tokenizer)
 
     def train(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Megatron's start-up messages are shown once; its training log goes on in every epoch."""
+        """Megatron's start-up messages are shown once, and its training log always."""
         try:
             with redirect_stdout(self._stdout):
                 return stock(*args, **kwargs)
@@ -126,13 +111,13 @@ class Supervisor:
             sys.stdout = self._stdout
 
     def pretrain(self, stock: Callable[..., None], cfg: Any, *rest: Any, **kwargs: Any) -> None:
-        if self.was_called:
+        if self.life.state is not RankState.STARTING:
             raise UserError("the script calls pretrain() twice; NTP runs one job for each launch")
-        self.was_called = True
         release.register_config(cfg)
         release.count_duration_from(self._launched)
         args = get_args()
-        job = describe_job(args, cfg, self._world_size)
+        job = JobSpec.from_flags(vars(args), self._world_size, _keeps_vocab(cfg))
+        join = partial(self._join, job, 60 * args.distributed_timeout_minutes)
 
         def run() -> None:
             try:
@@ -141,7 +126,7 @@ class Supervisor:
                 self.iteration = release.iteration()
 
         if not self._config.enabled:
-            self._join(job)
+            join()
             with patches.handled_by(Observer(self._link, 0, self._drills, rejects_nan=False)):
                 return run()
         if dist.is_initialized():
@@ -153,40 +138,54 @@ class Supervisor:
             self._tokenizer = release.nominal_tokenizer(cfg)
         provider = rest[0] if rest else kwargs["train_valid_test_dataset_provider"]
         with patches.handled_by(self._datasets):
-            generation = self._join(job, cache(partial(self._datasets.build_ahead, provider)))
+            generation = join(cache(partial(self._datasets.build_ahead, provider)))
             release.leave()
             while not self._run_generation(generation, args, cfg, run):
                 del generation
                 tear_down(self._aborter, args.async_save)
-                generation = self._join(job)
+                generation = join()
 
-    def _join(self, job: dict[str, Any], warm_up: Callable[[], None] | None = None) -> Generation:
-        """Wait for an epoch in which this rank trains. Warm up if the others are training."""
-        link, domain = self._link, self._vitals and self._vitals.domain
+    def _join(
+        self, job: JobSpec, collective_timeout: float, warm_up: Callable[[], None] | None = None
+    ) -> Generation:
+        """Wait for a generation in which this rank trains. Warm up if the others are training."""
+        link, domain = self._link, self._vitals.domain if self._vitals else None
         while True:
             link.wait(lambda: link.generation >= 0)
-            if warm_up and link.latest("commit"):
+            if warm_up and link.latest(Commit):
                 warm_up()
             number = link.generation
-            link.send("ready", generation=number, job=job, gpu=device.uuid(), domain=domain)
-            link.wait(lambda: link.latest("begin", number) or link.is_over(number))  # noqa: B023
-            if order := link.latest("begin", number):
-                generation = Generation(order, link, self._token, self._config.snapshot_interval)
-                if generation.is_active and not link.is_over(number):
-                    return generation
-            link.wait(lambda: link.latest("commit") or link.is_over(number))  # noqa: B023
-            if warm_up and not link.is_over(number):
-                warm_up()
-            link.wait(lambda: link.is_over(number))  # noqa: B023
-            if link.latest("exit"):
-                raise GenerationAborted
+            self.life.enter(RankState.READY)
+            link.send(Ready(link.rank, number, job, collective_timeout, device.uuid(), domain))
+            if generation := self._await_place_in(number):
+                return generation
+            self.life.enter(RankState.IDLE)
+            self._sit_out(number, warm_up)
+
+    def _await_place_in(self, number: int) -> Generation | None:
+        link = self._link
+        link.wait(lambda: link.latest_in(number, Begin) or link.is_over(number))
+        if not (order := link.latest_in(number, Begin)):
+            return None
+        generation = Generation(order, link, self._token, self._config.snapshot_interval)
+        return generation if generation.is_active and not link.is_over(number) else None
+
+    def _sit_out(self, number: int, warm_up: Callable[[], None] | None) -> None:
+        link = self._link
+        link.wait(lambda: link.latest(Commit) or link.is_over(number))
+        if warm_up and not link.is_over(number):
+            warm_up()
+        link.wait(lambda: link.is_over(number))
+        if link.latest(Exit):
+            raise GenerationAborted
 
     def _run_generation(
         self, generation: Generation, args: Any, cfg: Any, run: Callable[[], None]
     ) -> bool:
-        """Whether the job has finished. If not, the epoch has been aborted."""
-        link, has_finished, planned_exit = self._link, False, None
-        self._running = generation.number
+        """Whether the job has finished. If not, the generation has been aborted."""
+        link, planned_exit = self._link, None
+        self._generation_number = generation.number
+        self.life.enter(RankState.TRAINING)
         Aborter.current = self._aborter = Aborter()
         # Clean-up comes after the abort: before it, freeing GPU memory could wait on a dead peer.
         with generation.cleanup as stack:
@@ -194,16 +193,17 @@ class Supervisor:
                 self._abort_if_over()
                 self._enter(generation, args, cfg, stack)
                 planned_exit = _until_planned_exit(run)
-                self._running, has_finished = None, True  # nothing is in flight to be aborted
-                link.send("finished", generation=generation.number, iteration=self.iteration)
+                self.life.enter(RankState.FINISHED)
+                link.send(Finished(link.rank, generation.number, self.iteration))
             except (GenerationAborted, Exception, CheckpointException) as error:
                 if not isinstance(error, GenerationAborted):
                     self._report_error(error)
                 release_frames(error)
             link.wait(lambda: link.is_over(generation.number))
-            end = link.latest("exit")
-            if not (end and end["code"] == 0 and has_finished):
+            end = link.latest(Exit)
+            if not (end and end.code == 0 and self.life.state is RankState.FINISHED):
                 self._aborter.abort()
+                self.life.enter(RankState.LEAVING)
                 if end:
                     raise GenerationAborted
                 return False
@@ -214,13 +214,13 @@ class Supervisor:
 
     def _report_error(self, error: BaseException) -> None:
         # An abort leaves garbage, so what follows it is only its echo, unless the device is lost.
-        report, is_echo = trouble_report(error), self._aborter.aborted
-        is_hearsay = isinstance(error, CheckpointException) and report["kind"] == "communication"
-        if (report["kind"] == "nan" or is_hearsay) and not is_echo:
+        report, is_echo = trouble_report(error, self._link.rank), self._aborter.aborted
+        is_hearsay = isinstance(error, CheckpointException) and report.kind == "communication"
+        if (report.kind == "nan" or is_hearsay) and not is_echo:
             time.sleep(_SETTLE_SECONDS)
-        if report["kind"] == "device" or not is_echo:
-            self._link.send("trouble", **report)
-        if report["kind"] == "device":
+        if report.kind == "device" or not is_echo:
+            self._link.send(report)
+        if report.kind == "device":
             self._link.wait(lambda: False)  # the context is lost; the agent ends this process
 
     def _enter(self, generation: Generation, args: Any, cfg: Any, stack: ExitStack) -> None:

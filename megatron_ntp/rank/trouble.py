@@ -7,6 +7,7 @@ from torch.distributed.checkpoint import CheckpointException
 
 from megatron_ntp.device import failures
 from megatron_ntp.errors import UserError
+from megatron_ntp.protocol.messages import Trouble, TroubleKind
 from megatron_ntp.snapshots.store import MirrorError
 
 
@@ -24,12 +25,18 @@ def _unwrapped(error: BaseException) -> tuple[BaseException, bool]:
     return error, is_own or error.__traceback__ is not None  # which no gather carries along
 
 
-def trouble_report(error: BaseException) -> dict[str, str]:
-    """The fields of a `trouble` message. Only text, so that nothing keeps the model alive."""
+def _sendable(text: str) -> str:
+    """An error may quote a file name that is not UTF-8."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def trouble_report(error: BaseException, rank: int) -> Trouble:
+    """It holds only text, so that nothing keeps the model alive."""
     error, is_own = _unwrapped(error)
-    text = describe(error)
+    text = _sendable(describe(error))
     if isinstance(error, UserError):
-        return {"kind": "user", "text": text, "details": ""}
+        return Trouble(rank, "user", text)
+    kind: TroubleKind
     if isinstance(error, MirrorError):
         kind = "mirror"
     elif failures.is_out_of_memory(error):
@@ -42,5 +49,5 @@ def trouble_report(error: BaseException) -> dict[str, str]:
         kind = "communication"
     else:
         kind = "error"
-    details = "".join(traceback.format_exception(error))
-    return {"kind": kind, "text": f"{type(error).__name__}: {text}", "details": details}
+    details = _sendable("".join(traceback.format_exception(error)))
+    return Trouble(rank, kind, f"{type(error).__name__}: {text}", details)

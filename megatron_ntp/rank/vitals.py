@@ -6,6 +6,7 @@ import time
 from megatron_ntp import device
 from megatron_ntp.device.health import GpuHealth, Straggling
 from megatron_ntp.protocol.link import Link
+from megatron_ntp.protocol.messages import Sick
 
 HEALTH_SECONDS = 5.0
 PROBE_SECONDS = 60.0
@@ -27,10 +28,10 @@ class Vitals:
         while True:
             time.sleep(HEALTH_SECONDS)
             if problem := health.problem():
-                self._link.send("sick", cause=problem)
+                self._link.send(Sick(self._link.rank, problem))
 
     def between_steps(self) -> None:
         if device.has_gpu() and time.monotonic() - self._last_probe > PROBE_SECONDS:
             self._last_probe = time.monotonic()
             if problem := self._straggling.problem():
-                self._link.send("sick", cause=problem)
+                self._link.send(Sick(self._link.rank, problem))

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from megatron_ntp.coordinator.commits import Mirror
+from megatron_ntp.layout.mirror import Mirror
 from megatron_ntp.layout.shards import StageShards
 from megatron_ntp.reshard.shards import view_of
 from megatron_ntp.snapshots import snapshot

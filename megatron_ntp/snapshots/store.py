@@ -1,10 +1,9 @@
-"""A node's part of the mirror: snapshots in its agent's memory, where they outlive the ranks.
+"""An agent's part of the mirror: snapshots in its memory, where they outlive the ranks.
 
 Each is an anonymous memory file, so it is private to the job's user, is not bound by the size of
 /dev/shm, and is gone with the agent however that ends.
 """
 
-import json
 import mmap
 import os
 import socket
@@ -12,29 +11,25 @@ import struct
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NamedTuple
 
+from megatron_ntp.layout.mirror import Key
 from megatron_ntp.protocol import wire
-
-
-class Key(NamedTuple):
-    generation: int
-    rank: int
-    slot: int
+from megatron_ntp.protocol.messages import Access, AgentAddress, Denied, Granted
+from megatron_ntp.protocol.token import HANDSHAKE_SECONDS, authenticate
 
 
 class MirrorError(Exception):
     """A copy of a snapshot is missing or damaged."""
 
 
-def _send(connection: socket.socket, **fields: Any) -> None:
-    text = json.dumps(fields).encode()
-    connection.sendall(struct.pack("<I", len(text)) + text)
+def _send(connection: socket.socket, line: bytes) -> None:
+    """With its length first, as a buffered read of a line could eat into a snapshot's bytes."""
+    connection.sendall(struct.pack("<I", len(line)) + line)
 
 
-def _receive(connection: socket.socket) -> dict[str, Any]:
+def _receive(connection: socket.socket) -> bytearray:
     (size,) = struct.unpack("<I", wire.receive_exactly(connection, 4))
-    return json.loads(wire.receive_exactly(connection, size))
+    return wire.receive_exactly(connection, size)
 
 
 class _MemoryFile:
@@ -57,13 +52,11 @@ class MirrorStore:
         self.port = listener.getsockname()[1]
         threading.Thread(target=self._accept, daemon=True).start()
 
-    def keep_only(self, generation: int, also: Callable[[Key], bool]) -> None:
-        """Free what is older than `epoch`, and refuse writes from ranks that still live in it."""
+    def keep_only(self, is_needed: Callable[[Key], bool], generation: int) -> None:
+        """Free the rest, and refuse writes from ranks that are still in an older generation."""
         with self._lock:
             self._generation = generation
-            self._files = {
-                k: f for k, f in self._files.items() if k.generation >= generation or also(k)
-            }
+            self._files = {key: file for key, file in self._files.items() if is_needed(key)}
 
     def _accept(self) -> None:
         while True:
@@ -72,64 +65,66 @@ class MirrorStore:
 
     def _serve(self, connection: socket.socket) -> None:
         with connection, suppress(OSError):
-            wire.authenticate(connection, self._token, is_server=True)
+            authenticate(connection, self._token, is_server=True)
             while True:
-                self._answer(connection, _receive(connection))
+                self._answer(connection, wire.RANK_TO_STORE.decode(_receive(connection)))
 
     def _file(self, key: Key, create_size: int | None) -> _MemoryFile:
         with self._lock:
             if create_size is not None and key.generation < self._generation:
-                raise MirrorError(f"epoch {key.generation} has ended")
+                raise MirrorError(f"generation {key.generation} has ended")
             if create_size is not None and key not in self._files:
                 self._files[key] = _MemoryFile(create_size)
             if key not in self._files:
                 raise MirrorError(f"no snapshot of rank {key.rank} is here")
             return self._files[key]
 
-    def _answer(self, connection: socket.socket, request: dict[str, Any]) -> None:
-        operation, size = request["operation"], request["size"]
+    def _answer(self, connection: socket.socket, request: Access) -> None:
+        size, is_read = request.size, request.operation == "read"
         try:
-            file = self._file(Key(*request["key"]), None if operation == "read" else size)
-            if request.get("offset", 0) + size > len(file.memory):
+            file = self._file(request.key, None if is_read else size)
+            if request.offset + size > len(file.memory):
                 raise MirrorError("the snapshot is shorter than its header says")
         except (MirrorError, OSError) as error:
-            return _send(connection, error=str(error), is_full=isinstance(error, OSError))
-        _send(connection, path=file.path)
-        if operation == "read":
-            connection.sendall(file.memory[request["offset"] :][:size])
-        elif operation == "write":
+            denied = Denied(str(error), is_full=isinstance(error, OSError))
+            return _send(connection, wire.STORE_TO_RANK.encode(denied))
+        _send(connection, granted := wire.STORE_TO_RANK.encode(Granted(file.path)))
+        if is_read:
+            connection.sendall(file.memory[request.offset :][:size])
+        elif request.operation == "write":
             wire.receive_into(connection, file.memory)
-            _send(connection)
+            _send(connection, granted)  # again, as the receipt
 
 
 class MirrorClient:
-    """A connection to one node's store."""
+    """A connection to one agent's store."""
 
-    def __init__(self, node: dict[str, Any], token: str) -> None:
-        address = node["address"], node["mirror_port"]
-        self._connection = socket.create_connection(address, wire.HANDSHAKE_SECONDS)
-        wire.authenticate(self._connection, token, is_server=False)
+    def __init__(self, agent: AgentAddress, token: str) -> None:
+        address = agent.address, agent.mirror_port
+        self._connection = socket.create_connection(address, HANDSHAKE_SECONDS)
+        authenticate(self._connection, token, is_server=False)
 
-    def _request(self, operation: str, key: Key, size: int, **fields: Any) -> str:
-        _send(self._connection, operation=operation, key=key, size=size, **fields)
-        if "error" in (answer := _receive(self._connection)):
-            if answer["is_full"]:
-                raise MemoryError(f"no host memory for a {size}-byte snapshot: {answer['error']}")
-            raise MirrorError(answer["error"])
-        return answer["path"]
+    def _request(self, request: Access) -> str:
+        _send(self._connection, wire.RANK_TO_STORE.encode(request))
+        answer = wire.STORE_TO_RANK.decode(_receive(self._connection))
+        if isinstance(answer, Granted):
+            return answer.path
+        if answer.is_full:
+            raise MemoryError(f"no host memory for a {request.size}-byte snapshot: {answer.cause}")
+        raise MirrorError(answer.cause)
 
     def map(self, key: Key, size: int) -> mmap.mmap:
-        """Create a snapshot in this node's own store, to be written in place."""
-        with open(self._request("create", key, size), "r+b") as file:
+        """Create a snapshot in this agent's own store, to be written in place."""
+        with open(self._request(Access("create", key, size)), "r+b") as file:
             return mmap.mmap(file.fileno(), size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
 
     def write(self, key: Key, data: mmap.mmap) -> None:
-        self._request("write", key, len(data))
+        self._request(Access("write", key, len(data)))
         self._connection.sendall(data)
         _receive(self._connection)
 
     def read(self, key: Key, offset: int, size: int) -> bytearray:
-        self._request("read", key, size, offset=offset)
+        self._request(Access("read", key, size, offset))
         return wire.receive_exactly(self._connection, size)
 
     def close(self) -> None:

@@ -3,13 +3,15 @@
 import pytest
 
 from bench_control import SimulatedJob
-from megatron_ntp.coordinator.commits import choose_buddies
+from megatron_ntp.coordinator.states import Ended, Running
 from megatron_ntp.coordinator.watchdog import RESPAWN_SECONDS
+from megatron_ntp.layout.mirror import choose_buddies
+from megatron_ntp.protocol import messages as m
 
 
 @pytest.fixture
 def job():
-    job = SimulatedJob(nodes=3, tp=4)
+    job = SimulatedJob(agents=3, tp=4)
     job.gather()
     job.step(1)
     return job
@@ -20,22 +22,22 @@ def logged(job, event, field):
 
 
 def commands(job, kind):
-    return [message["rank"] for message in job.sent if message["type"] == kind]
+    return [order.rank for order in job.sent if isinstance(order, kind)]
 
 
 def trouble(job, rank, kind):
-    job.tell("trouble", rank=rank, kind=kind, text=f"a {kind} problem", details="")
+    job.tell(m.Trouble(rank, kind, f"a {kind} problem"))
 
 
 def test_a_step_counts_only_when_every_shard_is_mirrored(job):
-    job.tell("step", fields={"iteration": 2})
-    job.tell("snapshot", iteration=2, count=8)
+    job.end_step(2, generation=0)
+    job.tell(m.Mirrored(0, iteration=2, count=8))
     job.kill(11)
     job.gather()
     assert logged(job, "step", "iteration") == [1]
-    assert job.sent[-1]["resume"]["iteration"] == 1
+    assert job.last_begin.resume.iteration == 1
     job.step(2)
-    assert logged(job, "step", "tp_sizes") == [[4, 4, 4], [4, 4, 3]]
+    assert logged(job, "step", "tp_sizes") == [(4, 4, 4), (4, 4, 3)]
 
 
 def test_errors_that_come_before_the_death_that_caused_them_blame_nobody_else(job):
@@ -48,15 +50,12 @@ def test_errors_that_come_before_the_death_that_caused_them_blame_nobody_else(jo
 
 
 def test_a_step_that_ends_after_the_stop_may_hold_garbage_and_does_not_count(job):
-    generation = job.coordinator.generation
-    job.tell("step", fields={"iteration": 2})
+    job.end_step(2, generation=0)
     job.kill(11)
-    job.coordinator.handle(
-        {"type": "snapshot", "generation": generation, "iteration": 2, "count": 12}
-    )
+    job.tell(m.Mirrored(0, iteration=2, count=12))
     job.gather()
     assert logged(job, "step", "iteration") == [1]
-    assert job.sent[-1]["resume"]["iteration"] == 1
+    assert job.last_begin.resume.iteration == 1
 
 
 @pytest.mark.parametrize("kind", ["nan", "error"])
@@ -64,7 +63,7 @@ def test_what_a_peers_abort_leaves_neither_benches_a_replica_nor_ends_the_job(jo
     job.coordinator.interrupt(job.now).planned = True
     trouble(job, 5, kind)
     job.gather()
-    assert job.coordinator.exit_code is None
+    assert not job.coordinator.has_ended
     assert job.coordinator.layout.tp_sizes == (4, 4, 4)
 
 
@@ -74,17 +73,17 @@ def test_a_rank_whose_abort_never_returns_is_respawned_without_blame(job):
     job.now += 200
     job.coordinator.tick()
     assert logged(job, "fault", "ranks") == [[1]]
-    assert commands(job, "respawn") == [6]
+    assert commands(job, m.Respawn) == [6]
     assert job.coordinator.layout.tp_sizes == (3, 3, 4)
 
 
 def test_respawned_ranks_are_waited_for_only_until_a_deadline():
-    job = SimulatedJob(nodes=2, tp=2)
+    job = SimulatedJob(agents=2, tp=2)
     job.gather()
     job.kill(0)
     trouble(job, 2, "device")
     job.gather()
-    assert job.coordinator.waiting == {2}
+    assert job.coordinator.state.waiting == {2}
     job.now += RESPAWN_SECONDS + 1
     job.coordinator.tick()
     assert logged(job, "failed", "cause") == ["no replica can run without ranks 0, 2"]
@@ -95,7 +94,7 @@ def test_a_step_that_breaks_each_gpu_it_runs_on_ends_the_job(job, how):
     for rank in (0, 1, 2):
         job.kill(rank, crashed=True) if how == "crash" else trouble(job, rank, "device")
         job.gather()
-    assert job.coordinator.exit_code == 1
+    assert job.coordinator.state == Ended(1)
     assert "one step failed on 3 GPUs" in logged(job, "failed", "cause")[0]
 
 
@@ -103,10 +102,10 @@ def test_a_node_on_which_no_communicator_starts_is_retried_respawned_and_given_u
     for respawned in ([], [4, 5, 6, 7]):
         trouble(job, 5, "communication")
         job.gather()
-        assert sorted(commands(job, "respawn")) == respawned
+        assert sorted(commands(job, m.Respawn)) == respawned
     assert not logged(job, "fault", "ranks")
     for rank in respawned:
-        job.tell("started", rank=rank, pid=1)
+        job.tell(m.Started(rank, pid=1))
         job.ready(rank)
     job.step(2)
     job.step(3)
@@ -120,7 +119,7 @@ def test_a_node_on_which_no_communicator_starts_is_retried_respawned_and_given_u
 
 def test_a_stall_with_no_culprit_is_retried_but_not_for_ever(job):
     for _ in range(3):
-        assert job.coordinator.exit_code is None
+        assert not job.coordinator.has_ended
         job.now += 4000
         job.coordinator.tick()
         job.gather()
@@ -141,50 +140,51 @@ def test_a_group_that_sees_a_nan_gets_one_more_chance(job):
 
 
 def test_a_sick_gpu_is_drained_at_a_step_boundary(job):
-    job.tell("sick", rank=9, cause="its GPU's NVLink 3 is down")
+    job.tell(m.Sick(9, "its GPU's NVLink 3 is down"))
     job.step(2)
-    assert job.coordinator.incident is None
+    assert isinstance(job.coordinator.state, Running)
     job.step(3)
     trouble(job, 0, "communication")
     job.gather()
     assert logged(job, "drained", "cause") == ["its GPU's NVLink 3 is down"]
-    assert commands(job, "retire") == [9]
-    assert job.sent[-1]["resume"]["iteration"] == 3
+    assert commands(job, m.Retire) == [9]
+    assert job.last_begin.resume.iteration == 3
     assert job.coordinator.layout.tp_sizes == (4, 4, 3)
 
 
 def test_the_last_rank_that_the_model_needs_is_not_drained():
-    job = SimulatedJob(nodes=1, tp=2)
+    job = SimulatedJob(agents=1, tp=2)
     job.gather()
     assert job.coordinator.drain(0) == "the model cannot run without rank 0"
 
 
 @pytest.mark.parametrize(("racks", "tp_sizes"), [("aaa", (4, 2)), ("abc", None)])
 def test_ranks_change_groups_only_within_a_discovered_domain(racks, tp_sizes):
-    job = SimulatedJob(nodes=2, tp=4)
+    job = SimulatedJob(agents=2, tp=4)
     for rank in range(8):
         job.ready(rank, domain=racks[rank // 4])
     job.kill(0)
     job.kill(4)
     job.gather()
-    assert (
-        job.coordinator.layout.tp_sizes if job.coordinator.exit_code is None else None
-    ) == tp_sizes
+    assert (None if job.coordinator.has_ended else job.coordinator.layout.tp_sizes) == tp_sizes
 
 
-def test_messages_for_a_step_grow_with_the_agents_alone():
-    for agents in (16, 256):
-        job = SimulatedJob(agents, tp=8, pp=2)
-        job.gather()
-        before = job.messages
-        job.step(1)
-        assert logged(job, "step", "iteration") == [1]
-        assert job.messages - before == 2 * agents + 2
+@pytest.mark.parametrize(("agents", "tp"), [(16, 2), (16, 8), (256, 8)])
+def test_each_agent_passes_on_one_report_a_step_and_gets_one_answer(agents, tp):
+    job = SimulatedJob(agents, tp, pp=2)
+    job.gather()
+    heard, handle = [], job.coordinator.handle
+    job.coordinator.handle = lambda report: (heard.append(report), handle(report))
+    job.sent.clear()
+    job.step(1)  # every rank reports to the real tally of its agent
+    assert logged(job, "step", "iteration") == [1]
+    assert sum(isinstance(report, m.Mirrored) for report in heard) == agents
+    assert [type(order) for order in job.sent] == [m.Commit]
 
 
 def test_a_buddy_is_on_another_machine():
     hosts = dict(enumerate("aabbbcc"))
     buddies = choose_buddies(hosts, 8)
     assert sorted(buddies[:7]) == list(range(7)) and buddies[7] is None
-    assert all(hosts[node] != hosts[buddies[node]] for node in hosts)
+    assert all(hosts[agent] != hosts[buddies[agent]] for agent in hosts)
     assert choose_buddies({0: "a"}, 1) == [None]

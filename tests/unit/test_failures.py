@@ -39,7 +39,7 @@ def texts():
 
 
 def kind(error):
-    return trouble_report(error)["kind"]
+    return trouble_report(error, rank=0).kind
 
 
 def assert_kinds(texts, error_type, form, expected):

@@ -8,6 +8,7 @@ import pynvml
 import pytest
 
 from megatron_ntp.agent import power
+from megatron_ntp.protocol.messages import Limits
 from nvml_stand_in import HOOK, Machine
 
 
@@ -30,9 +31,7 @@ async def until(condition):
 @asynccontextmanager
 async def agent(gpus=("GPU-a", "GPU-b"), service=HOOK):
     heard = []
-    link = power.GuardianLink(
-        service, lambda kind, **fields: heard.append(fields), [signal.SIGTERM], None
-    )
+    link = power.GuardianLink(service, heard.append, [signal.SIGTERM], None)
     task = asyncio.create_task(link.follow())
     for rank, gpu in enumerate(gpus):
         link.rank_is_ready(rank, gpu)
@@ -45,7 +44,7 @@ async def agent(gpus=("GPU-a", "GPU-b"), service=HOOK):
 
 
 async def boost_first(link, machine):
-    link.set_limits([(0, 600)])
+    link.set_limits(Limits({0: 600}))
     await until(lambda: machine.watts()[0] == 600)
 
 
@@ -55,7 +54,7 @@ def test_it_outlasts_the_jobs_signals_and_reports_a_back_off(machine):
             await boost_first(link, machine)
             (guardian := link._process).send_signal(signal.SIGTERM)
             machine.change("GPU-a", reasons=pynvml.nvmlClocksEventReasonHwThermalSlowdown)
-            await until(lambda: heard[-1]["gpus"][0]["ceiling"] == 500)
+            await until(lambda: heard[-1].gpus[0].ceiling == 500)
         assert guardian.returncode == 0
 
     asyncio.run(run())
@@ -76,7 +75,7 @@ def test_a_killed_guardians_successor_knows_the_normal_limit(machine):
 def test_a_guardian_that_keeps_dying_leaves_no_limit_raised(machine, capfd):
     async def run():
         async with agent() as (link, _):
-            link.set_limits([(0, 600)])
+            link.set_limits(Limits({0: 600}))
             for n in range(1, 4):
                 await until(lambda n=n: machine.state("GPU-a")["history"].count(600_000) == n)
                 link._process.kill()

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from megatron_ntp.layout.placement import Topology, place
 from megatron_ntp.power.desk import OUT_OF_BUDGET, OUT_OF_RANGE, PowerDesk
 from megatron_ntp.power.planner import PowerRange, boost_degraded, speed_at
+from megatron_ntp.protocol.messages import GpuPower
 
 
 def plan(topology, missing, budget=1.0, gpus=None):
@@ -31,7 +32,7 @@ def test_a_larger_budget_is_used_only_as_far_as_keeps_pace():
     assert boost.held_by is None
 
 
-def test_what_one_guest_cannot_use_goes_to_another_in_its_domain():
+def test_what_one_degraded_replica_cannot_use_goes_to_another_in_its_domain():
     boosts = plan(Topology(tp=8, pp=1, dp=3), {0, 8}, gpus={1: PowerRange(500, 500)})
     assert {(min(b.limits), round(max(b.limits.values())), b.held_by) for b in boosts} == {
         (1, 500, "range"),
@@ -40,7 +41,7 @@ def test_what_one_guest_cannot_use_goes_to_another_in_its_domain():
 
 
 @given(st.data(), st.sampled_from([2, 4, 8, 16, 48]), st.floats(1, 1.2))
-def test_no_domain_exceeds_its_budget_and_no_guest_its_need(data, domain_size, budget):
+def test_no_domain_exceeds_its_budget_and_no_replica_its_need(data, domain_size, budget):
     topology = Topology(tp=4, pp=2, dp=6, domains=[r // domain_size for r in range(48)])
     layout = place(topology, data.draw(st.sets(st.integers(0, 47), min_size=1, max_size=8)))
     assume(layout)
@@ -51,10 +52,10 @@ def test_no_domain_exceeds_its_budget_and_no_guest_its_need(data, domain_size, b
         watts |= boost.limits
     assert all(watts[rank] == gpus[rank].normal for rank in layout.healthy_ranks)
     assert all(gpus[r].normal <= w <= gpus[r].maximum + 1e-6 for r, w in watts.items())
-    for guest in layout.degraded:
-        speeds = [speed_at(watts[r] / gpus[r].normal) for group in guest for r in group]
+    for replica in layout.degraded:
+        speeds = [speed_at(watts[r] / gpus[r].normal) for group in replica for r in group]
         assert max(speeds) == pytest.approx(min(speeds))
-        assert max(speeds) <= layout.healthy_degree / len(guest[0]) + 1e-9
+        assert max(speeds) <= layout.healthy_degree / len(replica[0]) + 1e-9
     for first in range(0, 48, domain_size):
         ranks = range(first, first + domain_size)
         allowed = budget * sum(gpus[rank].normal for rank in ranks)
@@ -62,7 +63,7 @@ def test_no_domain_exceeds_its_budget_and_no_guest_its_need(data, domain_size, b
 
 
 class Rack:
-    """Two groups of four in one domain, on nodes of two GPUs. Rank 0 is dead."""
+    """Two groups of four in one domain, on agents of two GPUs. Rank 0 is dead."""
 
     def __init__(self, budget=1.0, **fields):
         self.events, self.limits = [], {}
@@ -70,7 +71,9 @@ class Rack:
             budget,
             lambda rank: rank // 2,
             lambda event, **fields: self.events.append({"event": event, **fields}),
-            lambda node, order: self.limits.update({node: {r: int(w) for r, w in order["watts"]}}),
+            lambda agent, order: self.limits.update(
+                {agent: {r: int(w) for r, w in order.watts.items()}}
+            ),
         )
         self.report(range(1, 8), **fields)
         self.begin()
@@ -81,14 +84,14 @@ class Rack:
 
     def report(self, ranks, **fields):
         gpu = {"normal": 500, "ceiling": 700, "limit": 500, "enforced": 500, "cause": None}
-        self.desk.hear([gpu | {"rank": rank} | fields for rank in ranks])
+        self.desk.hear([GpuPower(rank, **gpu | fields) for rank in ranks])
         self.desk.tick()
 
     def causes(self):
         return [event["cause"] for event in self.events if event["event"] == "power_capped"]
 
 
-def test_one_hot_gpu_lowers_its_group_on_every_node():
+def test_one_hot_gpu_lowers_its_group_on_every_agent():
     rack = Rack()
     assert rack.limits == {0: {1: 666}, 1: {2: 666, 3: 666}}
     rack.report([3], ceiling=600, cause="hot")

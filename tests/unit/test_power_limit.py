@@ -40,7 +40,7 @@ def test_a_limit_stays_in_range_and_returns_to_what_the_site_had_set(machine):
     assert machine.watts() == [700]
     limit.move_to(300)
     assert (machine.watts(), machine.records()) == ([450.5], [])
-    assert limit.report()["cause"] is None
+    assert limit.report(0).cause is None
 
 
 @pytest.mark.parametrize(
@@ -56,21 +56,21 @@ def test_a_limit_stays_in_range_and_returns_to_what_the_site_had_set(machine):
 def test_an_obstacle_is_named_before_any_fault(machine, state, cause):
     machine.change("GPU-a", **state)
     limit = boosted(0)
-    assert cause in limit.report()["cause"]
+    assert cause in limit.report(0).cause
     limit.move_to(600)
     assert (machine.state("GPU-a")["history"], machine.records()) == ([], [])
 
 
 def test_a_gpu_that_nvml_does_not_know(machine):
-    assert "NVML says: Not Found" in boosted(gpu="GPU-b").report()["cause"]
+    assert "NVML says: Not Found" in boosted(gpu="GPU-b").report(0).cause
 
 
 def test_the_enforced_limit_becomes_the_ceiling(machine):
     machine.change("GPU-a", outside_cap=550_000)
     limit = boosted()
-    assert (limit.report()["limit"], limit.report()["enforced"]) == (600, 550)
+    assert (limit.report(0).limit, limit.report(0).enforced) == (600, 550)
     limit.look()
-    assert (limit.report()["ceiling"], limit.report()["cause"]) == (550, limits.NOT_ENFORCED)
+    assert (limit.report(0).ceiling, limit.report(0).cause) == (550, limits.NOT_ENFORCED)
     assert machine.watts() == [550]
 
 
@@ -85,9 +85,9 @@ def test_throttling_backs_off_as_far_as_normal_and_a_cool_spell_undoes_a_step(ma
     assert seen == [535, 510, 500, 500]
     machine.change("GPU-a", reasons=0)
     for _ in range(limits.COOL_LOOKS):
-        assert limit.report()["ceiling"] == 500
+        assert limit.report(0).ceiling == 500
         limit.look()
-    assert limit.report()["ceiling"] == 525
+    assert limit.report(0).ceiling == 525
 
 
 def test_running_at_the_power_cap_is_no_reason_to_back_off(machine):
@@ -119,14 +119,14 @@ def test_a_gpu_that_is_lost_while_boosted_is_put_back_when_it_answers_again(mach
 def test_two_jobs_do_not_manage_one_gpu(machine, monkeypatch):
     monkeypatch.setattr(limits, "_LOCK_SECONDS", 0)
     boosted(600)
-    assert "another rank or job" in boosted(650).report()["cause"]
+    assert "another rank or job" in boosted(650).report(0).cause
     assert machine.watts() == [600]
 
 
 def test_nothing_is_raised_unless_its_record_is_private(machine):
     (records := machine.directory / "records").mkdir()
     records.chmod(0o777)
-    assert f"{records} is not a directory that only" in boosted().report()["cause"]
+    assert f"{records} is not a directory that only" in boosted().report(0).cause
     assert machine.watts() == [500]
 
 
@@ -137,7 +137,7 @@ def test_a_sites_service_may_round_limits(machine):
     )
     limit = boosted(610, lambda: service)
     limit.look()
-    assert (gpu["limit"], limit.report()["cause"]) == (600, None)
+    assert (gpu["limit"], limit.report(0).cause) == (600, None)
     limit.move_to(0)
     assert gpu["limit"] == 500
 
@@ -148,7 +148,7 @@ def test_a_sites_service_may_round_limits(machine):
 )
 def test_a_sites_bad_answer_is_named(machine, answer, cause):
     limit = boosted(connect=lambda: SimpleNamespace(read=lambda _: answer))
-    assert cause in limit.report()["cause"]
+    assert cause in limit.report(0).cause
 
 
 def test_the_end_of_a_boost_makes_no_straggler_but_a_later_slowdown_does(machine, monkeypatch):

@@ -1,0 +1,35 @@
+"""The coordinator's states. Each holds what matters only while it lasts.
+
+    Gathering --the last rank is ready--> Running --a fault, or a planned pause--> Gathering
+
+Either leads to `Ended`, which is final.
+"""
+
+from dataclasses import dataclass
+
+from megatron_ntp.coordinator.blame import Incident
+
+
+@dataclass
+class Gathering:
+    """Training has stopped, and each live rank is to say that it is ready for a new generation."""
+
+    incident: Incident
+    waiting: set[int]
+
+
+@dataclass
+class Running:
+    """One layout trains."""
+
+    unfinished: set[int]
+    is_pausing: bool = False
+    """The ranks have been told to wait after their next snapshot."""
+
+
+@dataclass
+class Ended:
+    code: int
+
+
+type State = Gathering | Running | Ended

@@ -1,0 +1,45 @@
+"""Which agents hold each snapshot."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+class Key(NamedTuple):
+    """Names one rank's snapshot in an agent's store."""
+
+    generation: int
+    rank: int
+    slot: int
+
+
+@dataclass
+class Mirror:
+    """Where one generation's snapshots are kept."""
+
+    generation: int
+    missing: list[int]
+    """The ranks that the generation's layout lacked."""
+    buddies: list[int | None]
+    """For each agent, the agent that holds the second copy of its ranks' snapshots."""
+    wiped: list[int] = field(default_factory=list)
+    """Agents whose memory has been lost since."""
+    iteration: int = -1
+    slot: int = 1
+    """Of the last complete snapshot. Snapshots alternate between two slots."""
+
+    def holders(self, agent: int) -> list[int]:
+        return [a for a in (agent, self.buddies[agent]) if a is not None and a not in self.wiped]
+
+
+def choose_buddies(hosts: Mapping[int, str], agents: int) -> list[int | None]:
+    """Pair each live agent with another one, on a different machine wherever there is one."""
+    order = sorted(hosts, key=lambda agent: (hosts[agent], agent))
+    per_machine = Counter(hosts.values())
+    shift = max(per_machine.values()) if len(per_machine) > 1 else 1
+    buddies: list[int | None] = [None] * agents
+    if len(order) > 1:
+        for position, agent in enumerate(order):
+            buddies[agent] = order[(position + shift) % len(order)]
+    return buddies

@@ -1,0 +1,424 @@
+"""Every message between a job's processes. The unions at the end say who may send which to whom.
+
+Each receiver matches on its union and ends in `assert_never`, so mypy finds an unhandled message.
+"""
+
+import re
+from typing import Literal, NamedTuple
+
+from msgspec import Struct
+
+from megatron_ntp.config import Drill
+from megatron_ntp.layout.job import JobSpec
+from megatron_ntp.layout.mirror import Key, Mirror
+from megatron_ntp.layout.placement import Topology
+
+VERSION = 1
+"""Raise it with any change to this file that another release could misread."""
+
+
+def _tag(class_name: str) -> str:
+    return re.sub(r"(?<!^)(?=[A-Z])", "_", class_name).lower()
+
+
+class Message(Struct, tag=_tag): ...
+
+
+# Parts of messages.
+
+
+class Term(NamedTuple):
+    """One coordinator's time in office, and where it listens."""
+
+    number: int
+    address: str
+    port: int
+
+
+class AgentAddress(Struct):
+    host: str
+    address: str
+    mirror_port: int
+
+
+class Marks(Struct):
+    """What the coordinator has decided and nobody else could tell a successor. Agents keep it."""
+
+    revision: int = 0
+    lost_agents: set[int] = set()
+    drained: set[int] = set()
+    """Ranks that are to leave at a step boundary, or have left."""
+    newcomers: set[int] = set()
+    """Ranks that have returned, until a step counts that they took part in."""
+    too_big: set[int] = set()
+    """Ranks of degraded teams that ran out of memory. They sit out until some rank returns."""
+    suspects: set[int] = set()
+    """Ranks that computed a NaN in the step that is being replayed."""
+    benched: set[int] = set()
+    """The suspects' teams, while the others replay that step."""
+    nan_strikes: dict[int, int] = {}
+    attempts: int = 0
+    """Interruptions since the last committed step that a bug could have caused."""
+
+
+class Step(Struct):
+    """The fields of the `step` event that a rank knows."""
+
+    iteration: int
+    loss: float | None
+    grad_norm: float | None
+    consumed_samples: int
+    samples: int
+    started: float
+    seconds: float
+
+
+class Restored(Struct):
+    source: Literal["peers", "checkpoint"] | None
+    bytes_moved: int
+
+
+class GpuPower(Struct):
+    """In watts, which are None for a GPU that could not be read."""
+
+    rank: int
+    cause: str | None
+    """Why `ceiling`, the most that the GPU can use now, is not higher."""
+    limit: float | None = None
+    enforced: float | None = None
+    normal: float | None = None
+    ceiling: float | None = None
+
+
+# From a rank to the coordinator, by way of its agent.
+
+
+class Ready(Message):
+    """The rank has left the last generation, and waits for this one to begin."""
+
+    rank: int
+    generation: int
+    job: JobSpec
+    collective_timeout: float
+    gpu: str | None
+    domain: str | None
+
+
+type TroubleKind = Literal["user", "mirror", "memory", "device", "nan", "communication", "error"]
+
+
+class Trouble(Message):
+    rank: int
+    kind: TroubleKind
+    text: str
+    details: str = ""
+
+
+class Sick(Message):
+    rank: int
+    cause: str
+
+
+class StoreOpened(Message):
+    """The generation's `TCPStore`. The coordinator passes it on to every rank."""
+
+    generation: int
+    port: int
+
+
+class StepStarted(Message):
+    generation: int
+    iteration: int
+    restored: Restored | None = None
+    """In a generation's first step."""
+
+
+class StepEnded(Message):
+    generation: int
+    step: Step
+
+
+class Mirrored(Message):
+    """The snapshots of an agent's `count` owners are whole. It forwards the last rank's."""
+
+    generation: int
+    iteration: int
+    count: int
+
+
+class Saved(Message):
+    iteration: int
+    seconds: float
+
+
+class Evaluated(Message):
+    iteration: int
+    loss: float | None
+    seconds: float
+
+
+class Finished(Message):
+    rank: int
+    generation: int
+    iteration: int
+
+
+# From a rank, or from its monitor, to the agent alone.
+
+
+class Hello(Message):
+    pid: int
+
+
+class VisibleGpus(Message):
+    uuids: list[str]
+
+
+class DrillFired(Message):
+    drill: Drill
+
+
+class Silent(Message):
+    rank: int
+    pid: int
+    seconds: float
+
+
+# From an agent to the coordinator.
+
+
+class Started(Message):
+    rank: int
+    pid: int
+
+
+class Died(Message):
+    rank: int
+    cause: str
+    began: float
+    crashed: bool = False
+
+
+class ExitSignal(Message):
+    """Megatron's exit signal has come. The coordinator passes it on to every rank."""
+
+
+class Terminate(Message):
+    cause: str
+    code: int
+
+
+class PowerReport(Message):
+    gpus: list[GpuPower]
+
+
+class Ping(Message): ...
+
+
+# From the coordinator to agents, and on to their ranks.
+
+
+class Stop(Message):
+    """Leave the running generation, and get ready for this one."""
+
+    generation: int
+
+
+class Begin(Message):
+    generation: int
+    topology: Topology
+    agents: list[AgentAddress | None]
+    mirror: Mirror
+    resume: Mirror | None
+    has_trained: bool
+
+
+class Commit(Message):
+    """Every shard of the state after `iteration` is mirrored, so that step counts."""
+
+    generation: int
+    iteration: int
+    slot: int
+    pause_next: bool
+    """Wait after the next snapshot, for a change of layout."""
+    scalars: dict[str, float] = {}
+    """Goodput, for TensorBoard and W&B."""
+
+
+class Exit(Message):
+    code: int
+    cause: str = ""
+    details: str = ""
+
+
+# From the coordinator to an agent alone.
+
+
+class Evict(Message):
+    """End the rank's process; `--respawn-after` decides whether another follows."""
+
+    rank: int
+
+
+class Respawn(Message):
+    rank: int
+
+
+class Retire(Message):
+    """End the rank's process, and start no other."""
+
+    rank: int
+
+
+class Limits(Message):
+    """Power limits by rank. The others get their normal ones."""
+
+    watts: dict[int, float]
+
+
+class Remember(Message):
+    marks: Marks
+
+
+# Opening a connection to the coordinator.
+
+
+class Memory(Struct):
+    """All that a successor coordinator needs from an agent."""
+
+    generation: int = 0
+    joined_in: int | None = None
+    """A generation. The agent holds no snapshot of an earlier one."""
+    order: Begin | None = None
+    committed: Mirror | None = None
+    marks: Marks | None = None
+    down: list[int] = []
+    returning: list[int] = []
+
+
+class Greeting(Struct):
+    """What every release can read of a connection's first message."""
+
+    version: int = 0
+
+
+class Join(Message):
+    version: int
+    agent: int | None
+    """None asks for any free number."""
+    agents: int
+    ranks_per_agent: int
+    address: AgentAddress
+    memory: Memory | None = None
+    """From an agent that has lost its coordinator."""
+
+
+class Welcome(Message):
+    agent: int
+    term: Term
+    torch_store: tuple[str, int]
+    launched: float
+
+
+class Drain(Message):
+    version: int
+    rank: int
+
+
+class Restore(Message):
+    version: int
+    rank: int
+
+
+class Answer(Message):
+    refusal: str | None
+
+
+# Between an agent and its helper processes.
+
+
+class StartRank(Message):
+    """Names and arguments are bytes, as they need not be UTF-8."""
+
+    rank: int
+    env: dict[str, str]
+    gpus: list[str]
+    script: bytes
+    """Empty for the package's own."""
+    is_module: bool
+    arguments: list[bytes]
+    drills: list[Drill]
+    exit_signal: int | None
+    launched: float
+    agent_socket: str
+    monitor_socket: str
+    token: str
+
+
+class StartMonitor(Message):
+    agent_socket: str
+    monitor_sockets: dict[int, str]
+    hang_timeout: float
+
+
+class Forked(Message):
+    rank: int | None
+    """None for the monitor."""
+    pid: int
+
+
+class Reaped(Message):
+    rank: int | None
+    pid: int
+    code: int
+
+
+class Output(Message):
+    """Ranks append their output to this file from now on."""
+
+    path: bytes
+
+
+class GuardGpu(Message):
+    rank: int
+    gpu: str | None
+
+
+# Between a rank and an agent's store of snapshots. The snapshot's bytes follow a `Granted`.
+
+
+class Access(Message):
+    operation: Literal["create", "write", "read"]
+    key: Key
+    size: int
+    offset: int = 0
+
+
+class Granted(Message):
+    path: str
+
+
+class Denied(Message):
+    cause: str
+    is_full: bool
+
+
+# Who sends what.
+
+type StepReport = StepStarted | StepEnded | Mirrored | Saved | Evaluated | Finished
+type RankReport = Ready | Trouble | Sick | StoreOpened | StepReport
+type Report = RankReport | Started | Died | ExitSignal | Terminate
+type Announcement = Stop | Begin | Commit | Exit | StoreOpened | ExitSignal
+type Order = Announcement | Evict | Respawn | Retire | Remember
+
+type RankToAgent = RankReport | Hello | VisibleGpus | DrillFired | Silent
+type AgentToRank = Announcement | Output
+type AgentToCoordinator = Report | PowerReport | Ping
+type CoordinatorToAgent = Order | Limits | Ping
+type Opening = Join | Drain | Restore
+type Reply = Welcome | Answer
+type AgentToZygote = StartRank | StartMonitor
+type ZygoteToAgent = Forked | Reaped
+type AgentToGuardian = GuardGpu | Limits
+type GuardianToAgent = PowerReport | Terminate
+type StoreToRank = Granted | Denied
