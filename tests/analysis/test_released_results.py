@@ -1,0 +1,37 @@
+"""`check`, `simulate` and `plan` print the JSON that they did at 59b9083.
+
+Each file in results/ holds a command and that commit's output. A change that means to move an
+estimate replaces the number, and says why under `corrected`. The keys stay.
+"""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from megatron_ntp.estimate.config.job_config import megatron_flags
+
+RESULTS = Path(__file__).with_name("results")
+
+
+def up_to_rounding(value):
+    match value:
+        case dict():
+            return {key: up_to_rounding(item) for key, item in value.items()}
+        case list():
+            return [up_to_rounding(item) for item in value]
+        case float():
+            return pytest.approx(value, rel=1e-9)
+    return value
+
+
+@pytest.mark.parametrize("path", sorted(RESULTS.glob("*.json")), ids=lambda path: path.stem)
+def test_keys_and_numbers_are_as_released(cli, check, configs, path):
+    released = json.loads(path.read_text())
+    command, config, *options = released["command"].split()
+    options = [RESULTS / word if word.endswith(".csv") else word for word in options]
+    if command == "check":
+        result = check(*megatron_flags(configs / config), *options, "--json")
+    else:
+        result = cli(command, configs / config, *options, "--json")
+    assert result == up_to_rounding(released["result"])
