@@ -222,16 +222,15 @@ def mixtures() -> Iterator[Run]:
         yield Run(f"{name} {gpu}", batch * 4096 / (gpus * rate), estimate_loss(flags, gpus, gpu))
 
 
+# The efficiencies in hardware.yaml were chosen to match these, so they cannot judge the model.
+FITTED = (korthikanti, megatron_h100, nemo_h100_fp8)
+HELD_OUT = (narayanan, nemo_long_sequences, mixtures)
+
+
 def main() -> None:
-    for source in (
-        korthikanti,
-        narayanan,
-        megatron_h100,
-        nemo_h100_fp8,
-        nemo_long_sequences,
-        mixtures,
-    ):
-        print(f"\n{source.__name__:22} published   model   error")
+    for source in (*HELD_OUT, *FITTED):
+        role = "fitted" if source in FITTED else "held out"
+        print(f"\n{source.__name__:22} published   model   error  ({role})")
         for run in source():
             seconds = f"{run.published_seconds:9.2f} {run.estimate.step_seconds:7.2f}"
             print(f"{run.name:22} {seconds} {run.error:+7.1%}")

@@ -17,7 +17,6 @@ from megatron_ntp.estimate.failures import strategies
 from megatron_ntp.estimate.failures.damage import follow
 from megatron_ntp.estimate.failures.outages import Outage
 from megatron_ntp.estimate.failures.scenario import Scenario
-from scripts import validate_cost_model as published
 
 H100 = load_hardware("h100")
 EXPERT = 3 * 4096 * 14336  # One of Mixtral's, in one layer.
@@ -41,12 +40,6 @@ def after_losing(job, *ranks):
 def test_published_parameter_counts(mixtral, deepseek):
     assert round(Model.from_flags(mixtral).parameters / 1e9, 1) == 46.7
     assert round(Model.from_flags(deepseek).parameters / 1e9, 1) == 671.0
-
-
-def test_published_runs_in_bf16_within_ten_percent():
-    runs = zip(published.MIXTURE_RUNS, published.mixtures(), strict=True)
-    errors = [run.error for (_, _, fp8, *_), run in runs if not fp8]
-    assert max(map(abs, errors)) < 0.10, errors
 
 
 @pytest.mark.parametrize(
