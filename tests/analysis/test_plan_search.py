@@ -7,6 +7,9 @@ from megatron_ntp.estimate.config.hardware import load_hardware
 from megatron_ntp.estimate.config.job_config import load_config
 from megatron_ntp.estimate.search.ranking import Ranking, Space
 
+# For tests that are not about the breadth of the search.
+FEW_CHOICES = ["--keep", "recompute", "--keep", "microbatch", "--keep", "interleaving"]
+
 # Stands in for a job. Its steps take longer the larger its microbatch, and it fails at 4.
 FAKE_JOB = """
 import json, pathlib, sys
@@ -33,14 +36,17 @@ def test_175b_on_1024_gpus(cli, configs):
 
 
 def test_the_printed_flags_are_the_first_plans(cli, configs):
-    printed = shlex.split(cli("plan", configs / "llama3-8b.yaml").splitlines()[-1])
-    best = cli("plan", configs / "llama3-8b.yaml", "--json")["plans"][0]
+    command = ["plan", configs / "llama3-8b.yaml", *FEW_CHOICES]
+    printed = shlex.split(cli(*command).splitlines()[-1])
+    best = cli(*command, "--json")["plans"][0]
     assert printed == best["flags"]
     assert printed[printed.index("--pipeline-model-parallel-size") + 1] == str(best["pp"])
 
 
 def test_pruning_finds_what_simulating_everything_finds(configs):
-    config = load_config(configs / "llama3-8b.yaml", ["failures.per-gpu-day=0.002"])
+    config = load_config(
+        configs / "llama3-8b.yaml", ["failures.per-gpu-day=0.002", "failures.days=60"]
+    )
     candidates = [plan for plan in Space(config, ["recompute"]).candidates(128) if plan.fits]
     ranking = Ranking()
     everything = sorted(ranking.with_goodput(plan).tokens_per_second for plan in candidates)
@@ -81,7 +87,7 @@ def test_layers_that_do_not_divide_are_split_unevenly(cli, configs):
 
 
 def test_targets(cli, configs):
-    command = ["plan", configs / "llama3-8b.yaml", "--json", "--top", 1]
+    command = ["plan", configs / "llama3-8b.yaml", *FEW_CHOICES, "--json", "--top", 1]
     free = cli(*command)["plans"][0]
     quick = cli(*command, "--max-latency-ms", 0.9 * free["latency_ms"])["plans"][0]
     assert quick["tp"] > free["tp"]

@@ -1,9 +1,5 @@
 """Plans against Megatron itself."""
 
-import json
-import subprocess
-import sys
-
 import pytest
 
 
@@ -16,13 +12,13 @@ import pytest
     ],
     ids=["interleaved", "uneven-with-cp", "experts"],
 )
-def test_planned_flags_pass_check_at_the_same_cost(cli, configs, name, hardware, changes):
+def test_planned_flags_pass_check_at_the_same_cost(cli, check, configs, name, hardware, changes):
     result = cli("plan", configs / f"{name}.yaml", *changes, "--top", 1, "--json")
-    command = [sys.executable, "-m", "megatron_ntp", "check", "--json", "--hardware", hardware]
-    command += ["--world-size", str(result["world_size"]), *result["flags"]]
-    check = json.loads(subprocess.check_output(command))
-    assert check["step_seconds"] == pytest.approx(result["plans"][0]["step_seconds"])
-    assert check["guest_gpu_memory_bytes"] <= check["gpu_capacity_bytes"]
+    options = ["--json", "--hardware", hardware, "--world-size", result["world_size"]]
+    checked = check(*options, *result["flags"])
+    assert checked["step_seconds"] == pytest.approx(result["plans"][0]["step_seconds"])
+    assert checked["degraded_step_seconds"] > checked["step_seconds"]
+    assert checked["guest_gpu_memory_bytes"] <= checked["gpu_capacity_bytes"]
 
 
 def test_a_small_plan_trains_in_its_trial(cli, configs, tmp_path, monkeypatch):

@@ -129,7 +129,7 @@ def test_a_wider_blast_takes_ntps_gain_away(cli, configs, domain, tp):
     def gain(radius):
         keys = {"ntp-domain-size": domain, "tensor-model-parallel-size": tp, "ntp-min-tp-size": 1}
         keys |= {"world-size": 128 * tp, "global-batch-size": 256, "failures.blast-radius": radius}
-        keys |= {"hidden-size": 8192}
+        keys |= {"hidden-size": 8192, "failures.days": 60}
         sets = [word for key, value in keys.items() for word in ("--set", f"{key}={value}")]
         rows = cli("simulate", configs / "ntp-paper.yaml", "--json", "--runs", 2, *sets)[
             "strategies"
