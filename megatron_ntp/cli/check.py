@@ -37,8 +37,9 @@ def _validated(arguments: list[str], config: NtpConfig, world_size: int) -> Any:
     from megatron.training import arguments as megatron_arguments
 
     from megatron_ntp.compat import release
+    from megatron_ntp.compat.parsed_flags import last_batch_size
     from megatron_ntp.rank import fallbacks
-    from megatron_ntp.rank.arguments import ArgumentChecks, last_batch_size, rejections
+    from megatron_ntp.rank.arguments import ArgumentChecks, rejections
 
     fallbacks.Fallbacks(announce=False)
     sys.argv = ["pretrain_gpt.py", *arguments]

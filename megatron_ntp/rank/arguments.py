@@ -8,9 +8,7 @@ from typing import Any
 from megatron.training.utils import get_blend_and_blend_per_split
 
 from megatron_ntp.compat import features, offers, old_names, parsed_flags
-from megatron_ntp.compat.features import packs_sequences as packs_sequences
 from megatron_ntp.compat.offers import megatron_parser
-from megatron_ntp.compat.parsed_flags import last_batch_size as last_batch_size
 from megatron_ntp.compat.patches import handles
 from megatron_ntp.config import NtpConfig
 from megatron_ntp.console import say

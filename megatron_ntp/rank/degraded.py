@@ -13,11 +13,11 @@ from megatron.core.utils import get_model_config, unwrap_model
 from megatron.training import get_args
 
 from megatron_ntp.compat import release
+from megatron_ntp.compat.features import packs_sequences
 from megatron_ntp.compat.patches import handles
 from megatron_ntp.layout.groups import RaggedRanks
 from megatron_ntp.layout.shards import StageShards
 from megatron_ntp.model.gpt import UnevenGPTModel
-from megatron_ntp.rank.arguments import packs_sequences
 from megatron_ntp.rank.role import Role
 from megatron_ntp.reshard import losses
 from megatron_ntp.reshard.degraded_end import DegradedEnd

@@ -14,7 +14,7 @@ from megatron.training import get_args
 from torch.distributed.checkpoint import CheckpointException
 
 from megatron_ntp import device
-from megatron_ntp.compat import patches, release
+from megatron_ntp.compat import features, patches, release
 from megatron_ntp.compat.abort import Aborter
 from megatron_ntp.config import NtpConfig
 from megatron_ntp.errors import GenerationAborted, UserError
@@ -142,7 +142,7 @@ class Supervisor:
             release.leave()
             while not self._run_generation(generation, args, cfg, run):
                 del generation
-                tear_down(self._aborter, args.async_save)
+                tear_down(self._aborter, args)
                 generation = join()
 
     def _join(
@@ -233,9 +233,7 @@ class Supervisor:
         generation.form_world(self._aborter, timedelta(minutes=args.distributed_timeout_minutes))
         args.rank, args.world_size = dist.get_rank(), dist.get_world_size()
         if generation.is_degraded:
-            release.set_options(args, cfg.logger, tensorboard_dir=None, wandb_project=None)
-            release.set_options(args, cfg.logger, enable_one_logger=False, log_progress=False)
-            release.set_options(args, cfg.checkpoint, async_save=False)
+            features.set_degraded_options(args, *sections)
         elif not generation.layout.has_nominal_shape(generation.topology):
             grid = generation.degree, 1
             if args.num_experts:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from megatron_ntp import device
-from megatron_ntp.compat import async_saves, release, te_state
+from megatron_ntp.compat import features, release
 from megatron_ntp.compat.abort import Aborter
 
 _MOST_COLLECTIONS = 5
@@ -24,13 +24,11 @@ def release_frames(error: BaseException | None) -> None:
         error = error.__context__
 
 
-def tear_down(aborter: Aborter, saves_asynchronously: bool) -> None:
+def tear_down(aborter: Aborter, args: Any) -> None:
     groups: list[Any] = aborter.close()
     Aborter.current = None
-    if saves_asynchronously:
-        async_saves.abandon()
+    features.reset_global_state(args)
     release.leave()
-    te_state.reset()
     # A backward pass that was cut short leaves tasks queued, which hold the model until the next.
     torch.zeros((), requires_grad=True).clone().backward()
     gc.enable()
