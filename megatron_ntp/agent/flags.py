@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 
 import psutil
 
+from megatron_ntp.compat.stdlib import action_for
 from megatron_ntp.config import Parser, at_least
 from megatron_ntp.errors import UserError
 
@@ -107,7 +108,7 @@ def _split(parser: Parser, argv: Sequence[str]) -> int:
     position = 0
     while position < len(argv):
         flag, has_value, _ = argv[position].partition("=")
-        if not (action := parser._option_string_actions.get(flag)):
+        if not (action := action_for(parser, flag)):
             break
         position += 1 if has_value or action.nargs == 0 else 2
     return position

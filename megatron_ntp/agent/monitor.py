@@ -13,24 +13,23 @@ from contextlib import suppress
 from typing import Any
 
 import psutil
-from nvidia_resiliency_ext.fault_tolerance import (
-    FaultToleranceConfig,
-    RankMonitorClient,
-    RankMonitorServer,
-)
+from nvidia_resiliency_ext.fault_tolerance import FaultToleranceConfig, RankMonitorClient
 from nvidia_resiliency_ext.fault_tolerance.data import FT_RANK_MONITOR_IPC_SOCKET_ENV_VAR
-from nvidia_resiliency_ext.fault_tolerance.rank_monitor_server import RankMonitorLogger
 
+from megatron_ntp.compat.rank_monitor import PassiveMonitor, ready_file
 from megatron_ntp.protocol import wire
 from megatron_ntp.protocol.messages import Silent, StartMonitor
 
 
-class _ReportingMonitor(RankMonitorServer):
-    agent: socket.socket
-    rank: int
-    _last_look: Any = None
+class _ReportingMonitor(PassiveMonitor):
+    def __init__(
+        self, config: FaultToleranceConfig, socket_path: str, rank: int, agent: socket.socket
+    ) -> None:
+        super().__init__(config, socket_path)
+        self.rank, self.agent = rank, agent
+        self._last_look: Any = None
 
-    async def _handle_timeout(self, *args: Any) -> None:
+    def on_late_heartbeat(self) -> None:
         # C code that holds the GIL, as dataset indexing does, stops heartbeats but uses CPU.
         with suppress(psutil.Error):
             pid = self.rank_info.pid
@@ -39,12 +38,6 @@ class _ReportingMonitor(RankMonitorServer):
                 silence = time.monotonic() - (self.last_hb_time or self.start_time)
                 self.agent.sendall(wire.RANK_TO_AGENT.encode(Silent(self.rank, pid, silence)))
             self._last_look = look
-
-    async def _periodic_node_health_check(self) -> None:
-        """Each rank checks its own GPU; NVRx's check here would condemn the whole node."""
-
-    def _handle_signal(self, sig: Any) -> None:
-        """The agent decides what a signal means."""
 
 
 async def _serve(request: StartMonitor) -> None:
@@ -58,18 +51,9 @@ async def _serve(request: StartMonitor) -> None:
         enable_nic_monitor=False,
     )
     logging.disable(logging.WARNING)
-    monitors = []
-    for rank, path in request.monitor_sockets.items():
-        monitor = _ReportingMonitor(
-            cfg=config,
-            ipc_socket_path=path,
-            rank_monitor_ready_event=threading.Event(),
-            is_restarter_logger=False,
-            logger=RankMonitorLogger(level=logging.ERROR),
-        )
-        monitor.agent, monitor.rank, monitor.launcher_ipc_socket_path = agent, rank, f"{path}.l"
-        monitors.append(monitor)
-    await asyncio.gather(*(monitor._rank_monitor_loop() for monitor in monitors))
+    sockets = request.monitor_sockets.items()
+    monitors = [_ReportingMonitor(config, path, rank, agent) for rank, path in sockets]
+    await asyncio.gather(*(monitor.serve() for monitor in monitors))
 
 
 def main(request: StartMonitor) -> None:
@@ -86,7 +70,7 @@ def _beat(client: Any, seconds: float) -> None:
 
 def watch_this_rank(monitor_socket: str, hang_timeout: float) -> None:
     deadline = time.monotonic() + 120
-    while not os.path.exists(monitor_socket + ".l"):
+    while not os.path.exists(ready_file(monitor_socket)):
         if time.monotonic() > deadline:
             raise RuntimeError("NVRx's rank monitor did not start")
         time.sleep(0.02)

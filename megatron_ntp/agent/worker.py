@@ -1,7 +1,5 @@
 """One rank: sets the stage, then runs the user's script as `python SCRIPT` would."""
 
-import argparse
-import atexit
 import faulthandler
 import gc
 import importlib
@@ -14,8 +12,9 @@ from contextlib import ExitStack
 
 from megatron_ntp.agent import output
 from megatron_ntp.agent.zygote import JOB_SIGNALS
+from megatron_ntp.compat import stdlib
 from megatron_ntp.compat.quiet import quietly
-from megatron_ntp.config import NtpConfig, Parser
+from megatron_ntp.config import NtpConfig
 from megatron_ntp.errors import GenerationAborted, UserError
 from megatron_ntp.protocol import messages as m
 from megatron_ntp.protocol.link import Link
@@ -65,8 +64,7 @@ def _train(request: m.StartRank, link: Link) -> None:
     drills = Drills(request.drills, link)
     supervisor = Supervisor(config, link, drills, request.token, request.launched)
     speaks = os.environ["RANK"] == "0"
-    # Megatron's parser would print its hundreds of flags on every rank.
-    argparse.ArgumentParser.error = Parser.error  # type: ignore[method-assign, assignment]
+    stdlib.raise_on_bad_flags()
     with ExitStack() as stack:
         for handler in (Fallbacks(speaks), ArgumentChecks(config, arguments, speaks), supervisor):
             stack.enter_context(patches.handled_by(handler))
@@ -101,5 +99,5 @@ def main(request: m.StartRank) -> int:
             raise
         link.send(trouble_report(error, link.rank))
         link.wait(lambda: False)  # the agent shows the error once, and ends this process
-    atexit._run_exitfuncs()
+    stdlib.run_exit_handlers()
     return 0

@@ -14,6 +14,7 @@ tables below give it, without a leading underscore, and after its class if it is
 
 import functools
 import importlib
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -107,17 +108,24 @@ def handles[F: Callable[..., Any]](*patches: str) -> Callable[[F], F]:
     return declare
 
 
+def _takes_stock(member: Any) -> bool:
+    return inspect.isfunction(member) and offers.parameters(member)[1:2] == ["stock"]
+
+
 def _declared_methods(handler: object) -> dict[str, Callable[..., Any]]:
-    names = {
-        patch: name
-        for cls in reversed(type(handler).__mro__)
-        for name, member in vars(cls).items()
-        for patch in getattr(member, "patches", ())
-    }
-    for patch in _handlers.keys() - names.keys():
-        name = "new_model" if patch == _NEW_MODEL else patch.rpartition(".")[2]
-        if hasattr(handler, name):
-            names[patch] = name
+    """By patch. Refuses a method that was evidently meant for a patch and would never be called."""
+    classes = reversed(type(handler).__mro__)
+    members = [(name, member) for cls in classes for name, member in vars(cls).items()]
+    title, names = type(handler).__name__, dict[str, str]()
+    for name, member in members:
+        for patch in getattr(member, "patches", ()):
+            if names.setdefault(patch, name) != name:
+                raise TypeError(f"{title}: both {names[patch]} and {name} handle {patch!r}")
+    for name, member in members:
+        if _takes_stock(member) and not name.startswith("_") and name not in names.values():
+            raise TypeError(f"{title}.{name} takes `stock`, but has no @handles")
+    if not names:
+        raise TypeError(f"{title} has no method with @handles")
     return {patch: getattr(handler, name) for patch, name in names.items()}
 
 

@@ -8,6 +8,8 @@ from typing import Any
 import torch.distributed as dist
 
 from megatron_ntp.compat import release
+from megatron_ntp.compat.optimizer import before_update
+from megatron_ntp.compat.patches import handles
 from megatron_ntp.protocol.link import Link
 from megatron_ntp.protocol.messages import Evaluated, Saved, Step, StepEnded
 from megatron_ntp.rank.drills import Drills
@@ -34,6 +36,7 @@ class Observer:
         if dist.get_rank() == dist.get_world_size() - 1:
             self._link.send(report)
 
+    @handles("train_step")
     def train_step(
         self, stock: Callable[..., Any], forward_step: Any, *args: Any, **kwargs: Any
     ) -> Any:
@@ -60,21 +63,18 @@ class Observer:
         self._report(StepEnded(self._generation, step))
         return result
 
+    @handles("finalize_model_grads")
     def finalize_model_grads(self, stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         self._drills.fire("grad-sync", self._step)
         stock(*args, **kwargs)
 
+    @handles("get_megatron_optimizer")
     def get_megatron_optimizer(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         optimizer = stock(*args, **kwargs)
-        update = optimizer.step_with_ready_grads
-
-        def drilled_update() -> Any:
-            self._drills.fire("optimizer", self._step)
-            return update()
-
-        optimizer.step_with_ready_grads = drilled_update
+        before_update(optimizer, lambda: self._drills.fire("optimizer", self._step))
         return optimizer
 
+    @handles("save_checkpoint_and_time")
     def save_checkpoint_and_time(
         self, stock: Callable[..., None], iteration: int, *args: Any, **kwargs: Any
     ) -> None:
@@ -83,6 +83,7 @@ class Observer:
         stock(iteration, *args, **kwargs)
         self._report(Saved(iteration, time.time() - started))
 
+    @handles("evaluate")
     def evaluate(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         started = time.time()
         result = stock(*args, **kwargs)

@@ -83,6 +83,7 @@ class Supervisor:
         if aborter and is_training and self._link.is_over(self._generation_number):
             aborter.abort()
 
+    @patches.handles("PretrainConfigContainer.get_model_world_size")
     def get_model_world_size(self, stock: Callable[..., int], cfg: Any) -> int:
         """Megatron's batch arithmetic stays at the nominal DP, whatever the real world's size."""
         if not self._config.enabled:
@@ -94,14 +95,17 @@ class Supervisor:
             * cfg.model.transformer.context_parallel_size
         )
 
+    @patches.handles("PretrainConfigContainer.validate")
     def validate(self, stock: Callable[..., None], cfg: Any) -> None:
         """Only before the first generation: a config that has been finalized no longer passes."""
         if self._tokenizer is None:
             stock(cfg)
 
+    @patches.handles("build_tokenizer")
     def build_tokenizer(self, stock: Callable[..., Any], *args: Any) -> Any:
         return stock(*args) if self._tokenizer is None else release.reuse_tokenizer(self._tokenizer)
 
+    @patches.handles("train")
     def train(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Megatron's start-up messages are shown once, and its training log always."""
         try:
@@ -110,6 +114,7 @@ class Supervisor:
         finally:
             sys.stdout = self._stdout
 
+    @patches.handles("pretrain")
     def pretrain(self, stock: Callable[..., None], cfg: Any, *rest: Any, **kwargs: Any) -> None:
         if self.life.state is not RankState.STARTING:
             raise UserError("the script calls pretrain() twice; NTP runs one job for each launch")

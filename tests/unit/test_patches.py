@@ -44,3 +44,35 @@ def test_an_override_takes_the_place_of_the_method_that_was_declared():
 
     with handled_by(Twice("a")):
         assert patched("evaluate")("x") == "a(X)a(X)"
+
+
+class MisspeltOverride(Tag):
+    def tga(self, stock, text): ...
+
+
+class Undeclared(Tag):
+    def train_step(self, stock): ...
+
+
+class Rival(Tag):
+    @handles("evaluate")
+    def other(self, stock): ...
+
+
+class Idle:
+    def __init__(self, label): ...
+
+
+@pytest.mark.parametrize(
+    ("handler", "message"),
+    [
+        (MisspeltOverride, "MisspeltOverride.tga takes `stock`, but has no @handles"),
+        (Undeclared, "Undeclared.train_step takes `stock`, but has no @handles"),
+        (Rival, "both tag and other handle 'evaluate'"),
+        (Idle, "Idle has no method with @handles"),
+    ],
+)
+def test_a_method_that_would_never_be_called_fails_before_anything_is_handled(handler, message):
+    with pytest.raises(TypeError, match=message), handled_by(handler("a")):
+        pass
+    assert patched("evaluate")("x") == "X"
