@@ -1,10 +1,12 @@
 """Jobs forked from a process that has imported Megatron, which saves each test several seconds."""
 
+import importlib
 import multiprocessing
 import os
 import subprocess
 import sys
-from functools import cache
+import tempfile
+from functools import cache, lru_cache
 from multiprocessing import forkserver
 from pathlib import Path
 from unittest.mock import patch
@@ -12,6 +14,8 @@ from unittest.mock import patch
 from jobs import Job
 from megatron_ntp import cli
 from megatron_ntp.agent import environment, flags
+
+_IMPORTED_BY_EACH_JOB = ("megatron_ntp.cli.run", "megatron.core.tokenizers.text")
 
 
 @cache
@@ -30,31 +34,41 @@ def has_real_gpu():
 
 
 @cache
-def _template(has_stand_ins):
+def _template(has_stand_ins, releases):
+    """One for each set of libraries, started at its first use."""
     server = forkserver.ForkServer()
     server.set_forkserver_preload(["warm"])
     return server
 
 
-def start(function, *arguments, on_gpu=False):
-    """A process that runs `function`, with Megatron imported unless that could start CUDA."""
+def _search_path(env):
+    return [entry for entry in env.get("PYTHONPATH", "").split(os.pathsep) if entry]
+
+
+def start(function, *arguments, on_gpu=False, release=None):
+    """A process that runs `function`, with Megatron imported unless that could start CUDA.
+
+    `release` is an environment whose PYTHONPATH has other releases of some libraries.
+    """
     env = gpu_environment() if on_gpu else {}
-    server, path = _template(bool(env)), [*env.get("PYTHONPATH", "").split(os.pathsep), *sys.path]
-    env = env | {"PYTHONPATH": os.pathsep.join(filter(None, path))}
+    releases = tuple(entry for entry in _search_path(release or {}) if entry not in sys.path)
+    server = _template(bool(env), releases)
+    path = [*releases, *_search_path(env), *filter(None, sys.path)]
+    env = env | {"PYTHONPATH": os.pathsep.join(path)}
     env |= {} if has_real_gpu() else {"NTP_TEST_IS_TEMPLATE": "1"}
     process = multiprocessing.get_context("forkserver").Process(target=function, args=arguments)
     with (
         patch.dict(os.environ, env),
-        patch.object(sys, "path", list(filter(None, path))),
+        patch.object(sys, "path", path),
         patch.object(forkserver, "connect_to_new_process", server.connect_to_new_process),
     ):
         process.start()
     return process
 
 
-def run_together(function, calls, on_gpu=False):
+def run_together(function, calls, **libraries):
     """Whether `function` succeeds with each of these arguments, in a process for each."""
-    processes = [start(function, *arguments, on_gpu=on_gpu) for arguments in calls]
+    processes = [start(function, *arguments, **libraries) for arguments in calls]
     try:
         return all(process.join(240) or process.exitcode == 0 for process in processes)
     finally:
@@ -65,7 +79,8 @@ def run_together(function, calls, on_gpu=False):
 def _run(arguments, env, log_dir):
     for descriptor, name in ((1, "stdout"), (2, "stderr")):
         os.dup2(os.open(log_dir / name, os.O_WRONLY | os.O_APPEND | os.O_CREAT), descriptor)
-    os.environ.update(env)
+    os.environ.update({name: value for name, value in env.items() if name != "PYTHONPATH"})
+    tempfile.tempdir = None  # the template's is not from this environment
     multiprocessing.set_start_method("fork", force=True)
     sys.exit(cli.main(arguments))
 
@@ -73,8 +88,8 @@ def _run(arguments, env, log_dir):
 class Command:
     """A `megatron-ntp` command, with as much of `subprocess.Popen` as `Job` uses."""
 
-    def __init__(self, *arguments, on_gpu=False):
-        self._process = start(_run, *arguments, on_gpu=on_gpu)
+    def __init__(self, arguments, env, log_dir, on_gpu=False):
+        self._process = start(_run, arguments, env, log_dir, on_gpu=on_gpu, release=env)
         self.pid = self._process.pid
 
     def poll(self):
@@ -102,7 +117,7 @@ class WarmJob(Job):
 
 
 def _read_help_texts_once():
-    """Each rank would parse Megatron's source for them, which is a third of a small job's time."""
+    """Each rank would parse Megatron's source for them, which is a tenth of a small job's time."""
     from megatron.training.argument_utils import ArgumentGroupFactory
 
     from megatron_ntp.rank.arguments import megatron_parser
@@ -114,9 +129,33 @@ def _read_help_texts_once():
     megatron_parser.__wrapped__()
 
 
+def _share_gloos_thread():
+    """gloo gives each group a thread that wakes 100 times a second, and a rank has 20 groups."""
+    from torch.distributed import ProcessGroupGloo
+
+    from megatron_ntp.compat.abort import Aborter
+
+    construct = ProcessGroupGloo.__init__
+
+    @lru_cache(maxsize=1)
+    def device_of(generation):
+        return ProcessGroupGloo.create_device(interface="lo")
+
+    def on_one_device(group, store, rank, size, timeout, enable_reconfigure=False):
+        assert not enable_reconfigure
+        options = ProcessGroupGloo._Options()
+        options._devices, options._timeout = [device_of(Aborter.current)], timeout
+        construct(group, store, rank, size, options)
+
+    ProcessGroupGloo.__init__ = on_one_device
+
+
 if os.environ.pop("NTP_TEST_IS_TEMPLATE", None):
     from megatron_ntp.agent import worker
 
     os.environ.update(environment.for_ranks({}, resilient=True, has_gpu=False, on_loopback=True)[0])
     worker.import_everything()
+    for module in _IMPORTED_BY_EACH_JOB:
+        importlib.import_module(module)
     _read_help_texts_once()
+    _share_gloos_thread()
