@@ -11,12 +11,16 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 _aten = torch.ops.aten
+# By identity, as an operation's own hash is a call into Python.
 _READS_BACK = {
-    _aten._local_scalar_dense.default,
-    _aten.equal.default,
-    _aten.is_nonzero.default,
-    _aten.masked_select.default,
-    _aten.nonzero.default,
+    id(operation)
+    for operation in (
+        _aten._local_scalar_dense.default,
+        _aten.equal.default,
+        _aten.is_nonzero.default,
+        _aten.masked_select.default,
+        _aten.nonzero.default,
+    )
 }
 _LAUNCHES_NOTHING = {
     _aten.empty.memory_format,
@@ -103,11 +107,25 @@ class _BehindKernels(TorchDispatchMode):
         return False
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        if operation in _READS_BACK:
+        if id(operation) in _READS_BACK:
             drain()
         elif _awaited and not (operation.is_view or operation in _LAUNCHES_NOTHING):
             catch_up()
-        return operation(*args, **(kwargs or {}))
+        return operation._op(*args, **(kwargs or {}))
+
+
+class OneComputation:
+    """Operations that stand for one compiled kernel. They wait once, and so run much faster."""
+
+    def __enter__(self):
+        depth, self._mode = torch._C._len_torch_dispatch_stack(), None
+        if depth and isinstance(torch._C._get_dispatch_stack_at(depth - 1), _BehindKernels):
+            catch_up()
+            self._mode = torch._C._pop_torch_dispatch_stack(None)
+
+    def __exit__(self, *error):
+        if self._mode is not None:
+            torch._C._push_on_torch_dispatch_stack(self._mode)
 
 
 _thread = threading.local()

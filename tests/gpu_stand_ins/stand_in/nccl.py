@@ -5,7 +5,7 @@ As in PyTorch, `ProcessGroup` hands each call to a backend, so whatever wraps it
 
 import os
 import threading
-from functools import partial
+from functools import partial, reduce
 from weakref import WeakKeyDictionary
 
 import torch
@@ -68,12 +68,24 @@ def _transferred(comm, sends, receives):
     return arrivals
 
 
+def _swapped(comm, rows):
+    """One row from each rank. That takes one round of messages, where gloo's rings take many."""
+    if comm.gloo and rows.numel():
+        wait_for_gloo(comm.gloo.alltoall_base(arrived := torch.empty_like(rows), rows, [], []))
+        return arrived
+    return rows
+
+
 def _gathered(comm, own):
-    if not (comm.gloo and own.numel()):
-        return own.clone()
-    whole = own.new_empty(comm.size * own.numel())
-    wait_for_gloo(comm.gloo.allgather([list(whole.chunk(comm.size))], [own]))
-    return whole
+    return _swapped(comm, own.repeat(comm.size, 1))
+
+
+def _scattered(comm, whole, operation):
+    if operation != dist.ReduceOp.SUM:
+        return _reduced(comm, whole, operation).tensor_split(comm.size)[comm.rank]
+    rows = _swapped(comm, whole.clone().view(comm.size, len(whole) // comm.size)).unbind()
+    # As in a ring: the sum is rounded at each rank, and ends at this one.
+    return reduce(torch.add, reversed([*rows[comm.rank :], *rows[: comm.rank]]))
 
 
 def _require_whole(whole, part, size):
@@ -162,7 +174,7 @@ class ProcessGroupNCCL:
         wholes, operation = list(map(_memory, inputs)), _operation(opts)
 
         def run(comm):
-            return [_reduced(comm, w, operation).tensor_split(comm.size)[comm.rank] for w in wholes]
+            return [_scattered(comm, whole, operation) for whole in wholes]
 
         return self._launch(opts, run, list(map(_memory, outputs)))
 

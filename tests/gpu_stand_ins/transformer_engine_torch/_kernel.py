@@ -4,17 +4,17 @@ import functools
 
 import torch
 
+from stand_in import device_queue
+
 KERNELS = {}
 
 
 def kernel(function):
-    """Exports a function that autograd does not see, as it does not see compiled code."""
+    """Exports a function that, like compiled code, is one operation that autograd does not see."""
 
     @functools.wraps(function)
     def call(*args, **kwargs):
-        if not torch.is_grad_enabled():
-            return function(*args, **kwargs)
-        with torch.no_grad():
+        with torch.set_grad_enabled(False), device_queue.OneComputation():
             return function(*args, **kwargs)
 
     KERNELS[function.__name__] = call

@@ -3,6 +3,8 @@
 import torch
 import torch.distributed as dist
 
+from stand_in import device_queue
+
 from ._kernel import check, check_dense, kernel, lacking, matrix, refuse, write
 from .enums import TORCH_DTYPES, DType
 
@@ -82,6 +84,7 @@ def _scale(values, quantizer, limit):
         options = dist.AllreduceOptions()
         options.reduceOp = dist.ReduceOp.MAX
         group.allreduce([amax], options).wait()  # from C++, so past any wrapper of dist.all_reduce
+        device_queue.catch_up()
     return _current_scale(amax, limit, quantizer.force_pow_2_scales, quantizer.amax_epsilon)
 
 
