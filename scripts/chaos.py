@@ -24,7 +24,7 @@ RANKS = TP * PP * DP
 MOST_RANKS_OUT = 3
 PATIENCE = 300
 FLAGS = (
-    f"{TINY_GPT} {MOCK_DATA} {OVERLAPPED} --tensor-model-parallel-size {TP} --sequence-parallel "
+    f"{TINY_GPT} {OVERLAPPED} --tensor-model-parallel-size {TP} --sequence-parallel "
     f"--pipeline-model-parallel-size {PP} --train-iters 20000 --lr 1e-4 --min-lr 1e-5 "
     "--save-interval 20000 --dist-ckpt-optim-fully-reshardable --exit-signal-handler"
 )
@@ -117,10 +117,15 @@ def growth(samples: list[dict[str, int]], resource: str) -> float:
 
 
 def run(
-    directory: Path, faults: int, seed: int, kind: type[Job] = Job, moe: bool = False
+    directory: Path,
+    faults: int,
+    seed: int,
+    kind: type[Job] = Job,
+    moe: bool = False,
+    data: str = MOCK_DATA,
 ) -> dict[str, bool]:
     """Each finding, with whether it is as it should be."""
-    model = f"{FLAGS} {EXPERTS if moe else ''}"
+    model = f"{FLAGS} {data} {EXPERTS if moe else ''}"
     flags = f"{model} --save {directory}/ntp-saved --enable-ntp --ntp-hang-timeout 2"
     with kind(directory / "ntp", flags, ranks=RANKS) as job:
         harmed, samples = torment(job, faults, random.Random(seed))
@@ -138,7 +143,7 @@ def run(
         f"{len(steps)} steps over {recoveries} layouts, each once": counts[0] == counts[1],
         f"{blamed.total()} ranks blamed for {harmed.total()} kills and freezes": blamed == harmed,
         f"largest difference in loss: {loss:.1e}": loss < 1e-4,
-        f"largest relative difference in a weight or moment: {state:.1e}": state < 1e-3,
+        f"largest relative difference in a weight or moment: {state:.1e}": state < 1e-4,
     }
     for name, used in samples.items():
         for resource, allowed in ALLOWED_GROWTH.items():
