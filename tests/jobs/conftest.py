@@ -12,9 +12,10 @@ def stock_runs():
 
 
 @pytest.fixture
-def jobs(tmp_path, stock_runs):
+def jobs(tmp_path, stock_runs, text):
+    """Jobs train on `text`: indexing Megatron's mock data takes longer than most of them run."""
     numbers = itertools.count()
-    with Launcher(lambda: tmp_path / f"job{next(numbers)}", stock_runs) as launcher:
+    with Launcher(lambda: tmp_path / f"job{next(numbers)}", stock_runs, text) as launcher:
         yield launcher
 
 

@@ -1,7 +1,10 @@
-"""The oracle of every job test: the same command, without --enable-ntp and without faults."""
+"""The oracle of every job test: the same training, without --enable-ntp and without faults."""
 
 import json
+import math
 import os
+import re
+import signal
 import sys
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -11,10 +14,17 @@ from pathlib import Path
 import pytest
 
 from jobs import MOCK_DATA, TINY_GPT, Job, state_gaps
-from warm import WarmJob, gpu_environment
+from warm import WarmJob, gpu_environment, has_real_gpu
 
 PROBE = Path(__file__).with_name("probe_gpt.py")
 SAVES_WHOLE_TENSORS = "--save-interval 1000 --dist-ckpt-optim-fully-reshardable"
+# A rank that uses CPU is never taken for silent, so a busy machine needs no longer. On a real GPU,
+# ranks that share it take seconds to connect and to compile.
+QUICK = f"--ntp-hang-timeout {20 if has_real_gpu() else 2}"
+
+_NO_BEARING_ON_THE_CURVE = re.compile(r"--exit-signal-handler|--num-workers \d+")
+_DEPENDS_ON_REPLICAS = re.compile("dropout|bf16|fp16|decrease-batch-size")
+_DEPENDS_ON_MICROBATCHES = re.compile("experts|mask|batch-size-schedule|--eval-")
 
 
 @dataclass(frozen=True)
@@ -24,7 +34,8 @@ class Spec:
     steps: int
     flags: str = ""
     pp: int = 1
-    data: str = MOCK_DATA
+    data: str = ""
+    """By default, the launcher's."""
     saves: bool = False
     script: str = ""
     on_gpu: bool = False
@@ -33,11 +44,32 @@ class Spec:
     def but(self, flags="", **changes):
         return replace(self, flags=f"{self.flags} {flags}", **changes)
 
+    def open_ended(self):
+        """For a test that steers its job from outside, and ends it with `stop`."""
+        return self.but("--exit-signal-handler --lr-decay-iters 20", steps=2000)
+
+    def number(self, flag, default):
+        return int([default, *re.findall(rf"{flag} (\d+)", f"{TINY_GPT} {self.flags}")][-1])
+
+    def cheapest(self):
+        """The same steps but for fp32's rounding, on the fewest replicas and microbatches."""
+        flags = _NO_BEARING_ON_THE_CURVE.sub("", self.flags)
+        if self.saves:
+            flags = re.sub(r"--save-interval \d+", "", flags)
+        dp = self.dp
+        if not _DEPENDS_ON_REPLICAS.search(flags):
+            experts = self.number("--expert-model-parallel-size", 1)
+            experts *= self.number("--expert-tensor-parallel-size", self.tp)
+            dp = math.lcm(self.tp * self.number("--context-parallel-size", 1), experts) // self.tp
+            if self.pp == 1 and not _DEPENDS_ON_MICROBATCHES.search(flags):
+                flags += f" --micro-batch-size {self.number('--global-batch-size', 0)}"
+        return replace(self, dp=dp, flags=" ".join(flags.split()))
+
 
 class Launcher(ExitStack):
-    def __init__(self, new_directory, stock_runs):
+    def __init__(self, new_directory, stock_runs, data=MOCK_DATA):
         super().__init__()
-        self._new_directory, self._stock_runs = new_directory, stock_runs
+        self._new_directory, self._stock_runs, self._data = new_directory, stock_runs, data
 
     def start(
         self,
@@ -55,7 +87,7 @@ class Launcher(ExitStack):
         directory = self._new_directory()
         words = [
             TINY_GPT,
-            spec.data,
+            spec.data or self._data,
             f"--tensor-model-parallel-size {spec.tp} --pipeline-model-parallel-size {spec.pp}",
             "" if "--train-samples" in spec.flags else f"--train-iters {spec.steps}",
             f"--save {directory}/saved {SAVES_WHOLE_TENSORS}" if spec.saves else "",
@@ -70,7 +102,8 @@ class Launcher(ExitStack):
         launch += f" {spec.script or (PROBE if probe is not None else '')}"
         ranks = spec.tp * spec.dp * spec.pp + spares
         kind = partial(WarmJob, on_gpu=spec.on_gpu)
-        if cold or "PYTHONPATH" in env or (spec.script and not spec.on_gpu):
+        # A script beside a megatron/ folder runs on that, and not on the one in a template.
+        if cold or (spec.script and Path(spec.script).with_name("megatron").is_dir()):
             kind, stand_ins = Job, gpu_environment() if spec.on_gpu else {}
             paths = [each["PYTHONPATH"] for each in (env, stand_ins) if "PYTHONPATH" in each]
             env = stand_ins | env | ({"PYTHONPATH": os.pathsep.join(paths)} if paths else {})
@@ -81,10 +114,20 @@ class Launcher(ExitStack):
         return self.start(spec, flags, **options).finish()
 
     def stock(self, spec, **options):
+        """Run once in a session. A probe sees each rank and microbatch, so it keeps the layout."""
+        spec = replace(
+            spec if "probe" in options else spec.cheapest(), data=spec.data or self._data
+        )
         key = spec, repr(options)
         if key not in self._stock_runs:
             self._stock_runs[key] = self.run(spec, ntp=False, **options)
         return self._stock_runs[key]
+
+
+def stop(job, spec):
+    """Ends an open-ended job. Returns the spec with which stock ends at the same step."""
+    job.agents[0].send_signal(signal.SIGTERM)
+    return spec.but(f"--exit-interval {column(job.finish(), 'iteration')[-1]}")
 
 
 def slow(*values, **options):
@@ -116,11 +159,12 @@ def blamed(job):
 def probed(job, kind):
     """What the probe script recorded, in order of time."""
     files = job.log_dir.glob("probe-*.jsonl")
-    records = [json.loads(line) for file in files for line in file.read_text().splitlines()]
+    records = [json.loads(line) for file in files for line in file.read_text().split("\n")[:-1]]
     return sorted((r for r in records if r["kind"] == kind), key=lambda record: record["time"])
 
 
 def assert_same_curve(job, stock, first=0):
+    assert job.events("step")
     for field in ("iteration", "consumed_samples"):
         assert column(job, field) == column(stock, field)[first:]
     assert column(job, "loss") == pytest.approx(column(stock, "loss")[first:], abs=1e-4, rel=0)
@@ -128,7 +172,11 @@ def assert_same_curve(job, stock, first=0):
 
 
 def assert_same_state(job, stock):
-    gaps = state_gaps(job.log_dir / "saved", stock.log_dir / "saved")
+    assert_same_checkpoint(job.log_dir / "saved", stock.log_dir / "saved")
+
+
+def assert_same_checkpoint(ours, stocks):
+    gaps = state_gaps(ours, stocks)
     for part in ("optimizer.state.exp_avg.", "optimizer.state.exp_avg_sq.", "decoder."):
         assert any(name.startswith(part) for name in gaps)
     assert max(gaps.values()) < 1e-4, max(gaps, key=gaps.get)

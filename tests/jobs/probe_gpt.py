@@ -41,9 +41,9 @@ def is_degraded():
 
 
 def misbehave(step):
-    """`{"do": ..., "ranks": [...] or "guests", "step": ..., "once": bool}`, in order."""
+    """`{"do": ..., "ranks": [...] or "degraded", "step": ..., "once": bool}`, in order."""
     for number, fault in enumerate(PROBE.get("faults", [])):
-        is_victim = is_degraded() if fault["ranks"] == "guests" else RANK in fault["ranks"]
+        is_victim = is_degraded() if fault["ranks"] == "degraded" else RANK in fault["ranks"]
         done = DIRECTORY / f"fault{number}-{RANK}"
         if is_victim and step == fault["step"] and not (fault.get("once") and done.exists()):
             done.touch()
@@ -81,7 +81,7 @@ def record_dropout(model):
             mask = zlib.crc32(dropped.flatten()[:2048].numpy(force=True).tobytes())
             rate = float(dropped.sum() / (inputs[0] != 0).sum())
             step = get_train_state().iteration + 1
-            record("dropout", site=name, mask=mask, rate=rate, step=step, guest=is_degraded())
+            record("dropout", site=name, mask=mask, rate=rate, step=step, degraded=is_degraded())
 
         return record_mask
 
@@ -103,7 +103,7 @@ def measured_forward(data_iterator, model):
 
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
         result = pretrain_gpt.forward_step(data_iterator, model)
-    record("activations", bytes=sum(kept.values()), guest=is_degraded())
+    record("activations", bytes=sum(kept.values()), degraded=is_degraded())
     return result
 
 
@@ -115,8 +115,8 @@ def burn(seconds):
 
 def forward_step(data_iterator, model):
     step = get_train_state().iteration + 1
-    if "exit_after_seconds" in PROBE:  # the flag takes only whole minutes
-        get_run_config().train.exit_duration_in_mins = PROBE["exit_after_seconds"] / 60
+    if (duration := DIRECTORY / "exit-after-seconds").exists():  # the flag takes whole minutes
+        get_run_config().train.exit_duration_in_mins = float(duration.read_text()) / 60
     if not hasattr(model, "was_probed"):
         model.was_probed = True
         if PROBE.get("resources"):
@@ -157,7 +157,7 @@ def forward_step(data_iterator, model):
 
 
 def sabotage_gradient(name, times):
-    """Make the bridge carry one gradient `times` times instead of once."""
+    """Make the reshard group carry one gradient `times` times instead of once."""
     tp_ranks = StageShards.gradient_tp_ranks
 
     def wrong_tp_ranks(self, param, rank, degree):
@@ -180,9 +180,9 @@ def slow_down_datasets(seconds):
         if not slow_build.has_run:
             slow_build.has_run = True
             # Like Megatron's index builder, this holds the GIL throughout.
-            started = time.time()
+            started = time.thread_time()
             sum(range(10**6))
-            sum(range(int(10**6 * seconds / (time.time() - started))))
+            sum(range(int(10**6 * seconds / (time.thread_time() - started))))
         build(self, *args, **kwargs)
 
     slow_build.has_run = False

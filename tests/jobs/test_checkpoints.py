@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -54,7 +55,7 @@ def test_a_kill_during_an_async_save_then_another_save(jobs, tmp_path):
     env = other_release("nvrx-0.7")  # Megatron's async saves need it
     where = f"--save {tmp_path}/saved --load {tmp_path}/saved --save-interval 3"
     flags = f"{where} --async-save --use-persistent-ckpt-worker --exit-interval 6"
-    job = jobs.run(DP2, f"{flags} --ntp-inject-fault 0@4", env=env)
+    job = jobs.run(DP2, f"{flags} --ntp-inject-fault 0@4", env=env, cold=True)
     assert blamed(job) == [0]
     assert saved_iteration(tmp_path / "saved") == 6
     assert_same_curve(jobs.run(DP2, where, ntp=False), jobs.stock(DP2), first=6)
@@ -88,7 +89,7 @@ def test_a_kill_in_the_middle_of_a_save_leaves_the_last_checkpoint_whole(jobs, t
     )
 
 
-@pytest.mark.parametrize("to", ["the launcher", "every process", "the launcher in a recovery"])
+@pytest.mark.parametrize("to", ["the agent", "every process", "the agent in a recovery"])
 def test_the_exit_signal_saves_once_and_is_no_fault(jobs, tmp_path, to):
     flags = f"--save {tmp_path}/saved --save-interval 5000 --exit-signal-handler --num-workers 1"
     number = signal.SIGTERM if to == "every process" else signal.SIGUSR2
@@ -111,18 +112,17 @@ def test_the_exit_signal_saves_once_and_is_no_fault(jobs, tmp_path, to):
 
 
 def test_the_exit_duration_counts_from_launch(jobs, tmp_path):
-    seconds = 20
-    flags = f"--save {tmp_path}/saved --save-interval 5000 --exit-duration-in-mins 1"
+    flags = f"--save {tmp_path}/saved --save-interval 5000 --exit-duration-in-mins 10"
     drills = " ".join(f"--ntp-inject-fault {rank}@{3 * rank + 3}" for rank in range(4))
-    job = jobs.run(
-        DP2.but(steps=5000),
-        f"{flags} {drills}",
-        launch="--respawn-after 0",
-        probe={"exit_after_seconds": seconds},
-    )
+    job = jobs.start(DP2.but(steps=5000), f"{flags} {drills}", launch="--respawn-after 0", probe={})
+    job.wait_for_step(13, [2, 2])
+    launched = job.events("job_started")[0]["launched"]
+    seconds = time.time() - launched + 1
+    (draft := tmp_path / "draft").write_text(str(seconds))
+    draft.rename(job.log_dir / "exit-after-seconds")
+    job.finish()
     assert sorted(blamed(job)) == [0, 1, 2, 3], "no process is as old as the job"
     *_, before, last = job.events("step")
-    launched = job.events("job_started")[0]["launched"]
     assert before["started"] < launched + seconds < job.events("checkpoint")[0]["time"]
     assert saved_iteration(tmp_path / "saved") == last["iteration"]
 

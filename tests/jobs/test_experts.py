@@ -140,7 +140,7 @@ def test_experts(jobs, text, name):
 
 
 @pytest.mark.slow
-def test_a_save_by_hosts_at_a_lower_ep_is_stocks(jobs, text):
+def test_a_save_by_healthy_replicas_at_a_lower_ep_is_stocks(jobs, text):
     spec = moe(1, 4, f"{OVERLAPPED} {SHARED_AND_BIASED}").but(data=text, saves=True)
     assert_same_state(jobs.run(spec, "--ntp-inject-fault 0@3"), jobs.stock(spec))
 
@@ -154,7 +154,7 @@ def test_bf16_is_as_close_as_another_tp_degree(jobs, text):
     assert largest_gap(survive(jobs, spec), jobs.stock(spec)) <= 2 * rounding
 
 
-def test_a_guest_deals_experts_by_the_load_that_hosts_measured(jobs, text):
+def test_a_degraded_replica_deals_experts_by_the_load_that_healthy_ones_measured(jobs, text):
     spec = moe(1, 8, "--train-iters 3").but(data=text)
     job = jobs.run(spec, "--ntp-inject-fault 1@3", probe={"experts": True})
     records = [record for record in probed(job, "experts") if record["layer"] == 1]

@@ -5,11 +5,13 @@ import os
 import signal
 import statistics
 from collections import Counter
+from pathlib import Path
 
 import psutil
 import pytest
 
 from harness import (
+    QUICK,
     Spec,
     assert_same_curve,
     assert_same_state,
@@ -17,14 +19,13 @@ from harness import (
     column,
     layouts,
     probed,
-    slow,
+    stop,
 )
 from jobs import OVERLAPPED
 from megatron_ntp.config import KINDS, PHASES
 
-QUICK = "--ntp-hang-timeout 3"
-TP4 = Spec(tp=4, dp=2, steps=14, flags=OVERLAPPED)
-TP2 = Spec(tp=2, dp=3, steps=14, flags=f"{OVERLAPPED} --global-batch-size 12")
+TP4 = Spec(tp=4, dp=2, steps=8, flags=OVERLAPPED)
+TP2 = Spec(tp=2, dp=3, steps=8, flags=f"{OVERLAPPED} --global-batch-size 12")
 
 
 def most_repeats(job):
@@ -35,23 +36,27 @@ def most_repeats(job):
     return max(a - b + 1 for steps in by_rank.values() for a, b in itertools.pairwise(steps))
 
 
-@pytest.mark.parametrize("kind", [KINDS[0], *map(slow, KINDS[1:])])
-def test_every_phase_on_a_host_and_on_a_guest(jobs, kind):
-    """Each victim returns at once. A drill hits a guest if its group has already lost a rank."""
-    spec = Spec(4, 2, 32, f"{OVERLAPPED} --save-interval 4", saves=True)
-    on_healthy = [(4 + i % 4, 4 * i + 2, phase) for i, phase in enumerate(PHASES[:-1])]
-    on_degraded = [(1 + i % 3, 4 * i + 4, phase) for i, phase in enumerate(PHASES[:-1])]
-    on_healthy[-1], on_degraded[-1] = (5, 24, "checkpoint"), (3, 28, "checkpoint")
-    # After those ranks' other drills, which a rank would miss if it were out in their step.
-    drills = [*on_healthy, *on_degraded, (6, 28, "recovery"), (2, 22, "recovery")]
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_phase_on_a_degraded_and_on_a_healthy_replica(jobs, kind):
+    """Ranks 1 to 3 are degraded, as rank 0 never starts. Each victim returns at once."""
+    spec = Spec(4, 2, 26, f"{OVERLAPPED} --save-interval 12", saves=True)
+    *in_a_step, recovery = PHASES
+    on_degraded = [(1 + i % 3, 2 + 2 * i, phase) for i, phase in enumerate(in_a_step)]
+    on_healthy = [(4 + i % 4, 14 + 2 * i, phase) for i, phase in enumerate(in_a_step)]
+    # Each of these ranks has had its other drills, or has time to return before them.
+    on_degraded.append((1, 10, recovery))
+    on_healthy.insert(0, (7, 12, recovery))
+    drills = [*on_degraded, *on_healthy]
     flags = " ".join(f"--ntp-inject-fault {r}@{step}:{phase}:{kind}" for r, step, phase in drills)
     job = jobs.run(
         spec,
-        f"{flags} {QUICK} --ntp-failed-ranks 0",
+        f"{flags} --ntp-hang-timeout 1 --ntp-failed-ranks 0",
         launch="--respawn-after 0",
         probe={"steps": True},
     )
-    assert Counter(blamed(job)) == Counter(rank for rank, _, _ in drills)
+    culprits, half = blamed(job), len(PHASES)
+    assert sorted(culprits[:half]) == sorted(rank for rank, _, _ in on_degraded)
+    assert sorted(culprits[half:]) == sorted(rank for rank, _, _ in on_healthy)
     assert set(column(job, "source", "reconfigured")) == {"peers"}
     assert most_repeats(job) <= 2
     assert_same_curve(job, jobs.stock(spec))
@@ -68,17 +73,19 @@ def test_faults_in_the_first_step_at_once_and_during_recovery(jobs):
 
 def test_a_stopped_rank_is_evicted_alone_and_cannot_wake(jobs):
     hostile = "--distributed-timeout-seconds-after-init 1"
-    job = jobs.start(TP2, f"{QUICK} {hostile}", env={"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"})
+    spec = TP2.open_ended()
+    job = jobs.start(spec, f"{QUICK} {hostile}", env={"TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"})
     job.wait_for_step(3)
     victim = psutil.Process(job.pid(3))
     victim.suspend()
     job.wait_until(lambda: job.events("reconfigured"))
     assert not victim.is_running()
-    job.finish()
+    job.wait_for_step(job.wait_for_step() + 3)
+    same_steps = stop(job, spec)
     assert blamed(job) == [3]
     assert "TORCH_NCCL_ASYNC_ERROR_HANDLING=0 (was 1)" in job.stderr
-    assert "--distributed-timeout-seconds-after-init 1 -> 22" in job.stderr
-    assert_same_curve(job, jobs.stock(TP2))
+    assert "--distributed-timeout-seconds-after-init 1 -> 18" in job.stderr
+    assert_same_curve(job, jobs.stock(same_steps))
 
 
 def test_a_rank_that_is_alive_but_stuck_is_blamed_and_its_waiting_peers_are_not(jobs):
@@ -91,14 +98,14 @@ def test_a_rank_that_is_alive_but_stuck_is_blamed_and_its_waiting_peers_are_not(
 def test_slow_set_up_evicts_nobody_and_is_not_paid_again(jobs, blend):
     spec = Spec(2, 2, 6, data=blend)
     flags = "--ntp-hang-timeout 1 --ntp-inject-fault 3@3"
-    job = jobs.run(spec, flags, probe={"dataset_seconds": 4})
+    job = jobs.run(spec, flags, probe={"dataset_seconds": 2})
     assert blamed(job) == [3]
     assert probed(job, "dataset")[-1]["time"] < job.events("step")[0]["started"]
 
 
-def test_no_new_reader_of_data_keeps_the_job_waiting_for_its_datasets(jobs, blend):
-    """In turn, the reader is the group's second rank, a spare, and the first rank's new process."""
-    spec = Spec(2, 2, 1000, "--exit-signal-handler", data=blend)
+def test_no_rank_that_takes_over_the_data_keeps_the_job_waiting_for_its_datasets(jobs, blend):
+    """In turn, that is the group's second rank, a spare, and the first rank's new process."""
+    spec = Spec(2, 2, 0, data=blend).open_ended()
     job = jobs.start(spec, spares=1, probe={"dataset_seconds": 0.1})
     job.wait_until(lambda: 4 in [record["rank"] for record in probed(job, "dataset")])
     for victim, tp_sizes in ((2, [2, 2]), (3, [2, 1])):
@@ -108,39 +115,45 @@ def test_no_new_reader_of_data_keeps_the_job_waiting_for_its_datasets(jobs, blen
         job.wait_for_step(job.wait_for_step() + 1, tp_sizes)
     job.command("restore", "--rank", 2)
     job.wait_for_step(tp_sizes=[2, 2])
-    job.agents[0].send_signal(signal.SIGTERM)
-    stalls = [(e["time"] - e["seconds"], e["time"]) for e in job.finish().events("reconfigured")]
+    same_steps = stop(job, spec)
+    stalls = [(e["time"] - e["seconds"], e["time"]) for e in job.events("reconfigured")]
     built = probed(job, "dataset")
     assert len(stalls) == 3 and built[-1]["rank"] == 2
     assert [r for r in built if any(began < r["time"] < ended for began, ended in stalls)] == []
-    assert_same_curve(job, jobs.stock(spec.but(f"--exit-interval {len(job.events('step'))}")))
+    assert_same_curve(job, jobs.stock(same_steps))
 
 
 def test_poisoned_neighbours_are_respawned_without_blame(jobs):
     poison = {"do": "device", "ranks": [0, 2, 3], "step": 4, "once": True, "after": 2}
-    job = jobs.run(TP4, "--ntp-inject-fault 1@4", probe={"faults": [poison], "pace": 0.05})
+    spec = TP4.open_ended()
+    job = jobs.start(spec, "--ntp-inject-fault 1@4", probe={"faults": [poison]})
+    job.wait_for_step(6, [3, 4])
+    same_steps = stop(job, spec)
     assert blamed(job) == [1]
     assert sorted(column(job, "rank", "rank_started")[8:]) == [0, 2, 3]
     assert layouts(job)[-1] == [3, 4]
-    assert_same_curve(job, jobs.stock(TP4))
+    assert_same_curve(job, jobs.stock(same_steps))
 
 
 def test_a_rank_that_cannot_connect_after_its_return_is_given_up(jobs):
-    job = jobs.start(TP2, probe={"fails_to_connect": 1, "pace": 0.05})
+    spec = TP2.open_ended()
+    job = jobs.start(spec, probe={"fails_to_connect": 1})
     job.wait_for_step(2)
     (job.log_dir / "no-communicators").touch()
     job.signal_rank(1)
     job.wait_for_step(3, [1, 2, 2])
     job.command("restore", "--rank", 1)
-    job.finish()
+    job.wait_until(lambda: len(job.events("fault")) == 2)
+    job.wait_for_step(job.wait_for_step() + 2)
+    same_steps = stop(job, spec)
     assert column(job, "cause", "fault") == ["killed by SIGKILL", "could not rejoin its peers"]
     assert blamed(job) == [1, 1]
-    assert_same_curve(job, jobs.stock(TP2))
+    assert_same_curve(job, jobs.stock(same_steps))
 
 
 def test_drain_and_restore_repeat_no_step(jobs):
-    spec = TP4.but(steps=24)
-    job = jobs.start(spec, probe={"steps": True, "pace": 0.05})
+    spec = TP4.open_ended()
+    job = jobs.start(spec, probe={"steps": True})
     job.wait_for_step(1)
     assert "is not out" in job.command("restore", "--rank", 1).stderr
     assert "there is no rank 8" in job.command("drain", "--rank", 8).stderr
@@ -150,19 +163,20 @@ def test_drain_and_restore_repeat_no_step(jobs):
     assert not psutil.pid_exists(job.pid(1)), "a drained rank must let go of its GPU"
     for rank in (1, 3):
         assert job.command("restore", "--rank", rank).returncode == 0
-    job.finish()
+    job.wait_for_step(tp_sizes=[4, 4])
+    same_steps = stop(job, spec)
     assert layouts(job)[:3] == [[4, 4], [3, 4], [2, 4]] and layouts(job)[-1] == [4, 4]
     assert not blamed(job)
     # Each step's four microbatches ran once.
     assert Counter(r["step"] for r in probed(job, "step") if r["rank"] in (0, 4)) == dict.fromkeys(
-        range(1, 25), 4
+        column(job, "iteration"), 4
     )
-    assert_same_curve(job, jobs.stock(spec))
+    assert_same_curve(job, jobs.stock(same_steps))
     assert "is not running" in job.command("drain", "--rank", 1).stderr
 
 
 def test_the_ladder_from_a_spare_to_a_dropped_replica(jobs):
-    drills = " ".join(f"--ntp-inject-fault {drill}" for drill in ("1@3", "2@6", "3@9"))
+    drills = " ".join(f"--ntp-inject-fault {drill}" for drill in ("1@3", "2@5", "3@7"))
     job = jobs.run(TP4, f"{drills} --ntp-min-tp-size 3", spares=1)
     assert layouts(job) == [[4, 4], [3, 4], [0, 4]]
     assert column(job, "tp_sizes", "reconfigured") == [[4, 4], [3, 4], [0, 4]]
@@ -170,16 +184,17 @@ def test_the_ladder_from_a_spare_to_a_dropped_replica(jobs):
 
 
 def test_a_gpu_lost_in_every_replica_and_domain(jobs):
-    spec = TP4.but("--sequence-parallel --swiglu", steps=20, saves=True)
+    spec = TP4.but("--sequence-parallel --swiglu", saves=True).open_ended()
     flags = "--ntp-domain-size 4 --ntp-inject-fault 1@2 --ntp-inject-fault 6@4"
-    job = jobs.start(spec, flags, probe={"pace": 0.05})
+    job = jobs.start(spec, flags)
     job.wait_for_step(5, [2, 2])
     for rank in (1, 6):
         job.command("restore", "--rank", rank)
-    job.finish()
+    job.wait_for_step(tp_sizes=[4, 4])
+    stock = jobs.stock(stop(job, spec))
     assert layouts(job)[:3] == [[4, 4], [3, 4], [2, 2]] and layouts(job)[-1] == [4, 4]
-    assert_same_curve(job, jobs.stock(spec))
-    assert_same_state(job, jobs.stock(spec))
+    assert_same_curve(job, stock)
+    assert_same_state(job, stock)
 
 
 def test_a_snapshot_interval_repeats_the_steps_since_the_last_snapshot(jobs):
@@ -206,16 +221,40 @@ def test_the_jobs_own_error_ends_it_and_evicts_nobody(jobs, fault, message):
     assert column(job, "iteration") in ([1], [1, 2])
 
 
-def test_a_nan_on_one_rank_is_replayed_elsewhere_before_it_is_blamed(jobs):
-    job = jobs.run(TP2, probe={"faults": [{"do": "nan", "ranks": [2], "step": 3}]})
+def nans(rank, *steps):
+    return {"faults": [{"do": "nan", "ranks": [rank], "step": step} for step in steps]}
+
+
+def test_a_nan_is_replayed_elsewhere_and_its_group_gets_a_second_chance(jobs):
+    """The whole TP group sees one GPU's NaN, so the first cannot say whose it is."""
+    job = jobs.run(TP2, probe=nans(2, 3))
     assert job.events("step")[2]["tp_sizes"] == [2, 0, 2]
-    assert set(blamed(job)) <= {2}
-    assert layouts(job)[-1] in ([2, 2, 2], [2, 1, 2])
+    assert blamed(job) == []
+    assert layouts(job) == [[2, 2, 2], [2, 0, 2], [2, 2, 2]]
     assert_same_curve(job, jobs.stock(TP2))
 
 
-def test_a_guest_that_runs_out_of_memory_is_dropped(jobs):
-    too_big = {"do": "memory", "ranks": "guests", "step": 3}
+def test_a_group_is_blamed_for_its_second_nan(jobs):
+    spec = TP2.but(steps=12)
+    job = jobs.run(spec, probe=nans(2, 2, 8))
+    assert sorted(blamed(job)) == [2, 3]
+    assert layouts(job) == [[2, 2, 2], [2, 0, 2], [2, 2, 2], [2, 0, 2]]
+    assert_same_curve(job, jobs.stock(spec))
+
+
+def test_a_rank_without_tp_peers_is_blamed_for_its_first_nan(jobs):
+    spec = TP2.but(tp=1)
+    job = jobs.run(spec, probe=nans(1, 3))
+    assert blamed(job) == [1]
+    assert column(job, "cause", "fault") == [
+        "computed a NaN in a step that was finite on other GPUs"
+    ]
+    assert layouts(job) == [[1, 1, 1], [1, 0, 1]]
+    assert_same_curve(job, jobs.stock(spec))
+
+
+def test_a_degraded_replica_that_runs_out_of_memory_is_dropped(jobs):
+    too_big = {"do": "memory", "ranks": "degraded", "step": 3}
     job = jobs.run(TP2, "--ntp-inject-fault 1@3", probe={"faults": [too_big]})
     assert layouts(job) == [[2, 2, 2], [0, 2, 2]]
     assert blamed(job) == [1]
@@ -225,8 +264,8 @@ def test_a_guest_that_runs_out_of_memory_is_dropped(jobs):
 @pytest.mark.parametrize(
     ("skip", "message"),
     [
-        ("gather", "the hosts' parameters differ"),
-        ("pull", "a guest's parameters are not the hosts'"),
+        ("gather", "parameters differ"),
+        ("pull", "parameters are not the"),
     ],
 )
 def test_parameters_that_a_restore_left_stale_are_caught(jobs, skip, message):
@@ -237,32 +276,40 @@ def test_parameters_that_a_restore_left_stale_are_caught(jobs, skip, message):
 
 
 def flip_a_byte_in_each_snapshot(agent_pid):
-    for descriptor in os.listdir(directory := f"/proc/{agent_pid}/fd"):
-        path = f"{directory}/{descriptor}"
-        if os.path.exists(path) and "megatron-ntp-mirror" in os.readlink(path):
-            assert os.stat(path).st_mode & 0o777 == 0o600
-            with open(path, "r+b") as snapshot:
-                snapshot.seek(-1, os.SEEK_END)
-                snapshot.write(b"\xff")  # makes a second moment negative, and its root NaN
+    paths = [
+        path
+        for path in Path(f"/proc/{agent_pid}/fd").iterdir()
+        if path.exists() and "megatron-ntp-mirror" in os.readlink(path)
+    ]
+    assert paths
+    for path in paths:
+        assert path.stat().st_mode & 0o777 == 0o600
+        with open(path, "r+b") as snapshot:
+            snapshot.seek(-1, os.SEEK_END)
+            snapshot.write(b"\xff")  # makes a second moment negative, and its root NaN
 
 
 def test_a_damaged_snapshot_is_read_from_its_other_copy(jobs):
-    job = jobs.start(TP2, "--ntp-snapshot-interval 1000", nodes=3, probe={"steps": True})
+    spec = TP2.open_ended()
+    job = jobs.start(spec, "--ntp-snapshot-interval 1000", nodes=3, probe={"steps": True})
     job.wait_until(lambda: any(record["step"] > 2 for record in probed(job, "step")))
     flip_a_byte_in_each_snapshot(job.agents[1].pid)
     job.signal_rank(0)
-    job.finish()
+    job.wait_until(lambda: job.events("reconfigured"))
+    resumed = job.events("reconfigured")[0]["time"]
+    job.wait_until(lambda: any(r["step"] > 4 and r["time"] > resumed for r in probed(job, "step")))
+    same_steps = stop(job, spec)
     assert column(job, "source", "reconfigured") == ["peers"]
-    assert_same_curve(job, jobs.stock(TP2))
+    assert_same_curve(job, jobs.stock(same_steps))
 
 
 @pytest.mark.parametrize(
     ("node", "number"),
-    [slow(1, signal.SIGKILL), (0, signal.SIGKILL), (0, signal.SIGSTOP)],
+    [(1, signal.SIGKILL), (0, signal.SIGKILL), (0, signal.SIGSTOP)],
     ids=["a node dies", "the coordinator's node dies", "the coordinator's node freezes"],
 )
 def test_a_lost_node_is_survived_and_replaced(jobs, node, number):
-    spec = TP2.but(steps=60)
+    spec = TP2.open_ended()
     job = jobs.start(spec, QUICK, nodes=3)
     job.wait_for_step(3)
     job.signal_node(node, number)
@@ -270,16 +317,17 @@ def test_a_lost_node_is_survived_and_replaced(jobs, node, number):
     job.signal_node(node, signal.SIGCONT)
     assert job.agents[node].wait(30) != 0
     job.agents[node] = job.start_node(node, "--rejoin")
-    job.finish()
+    job.wait_for_step(job.wait_for_step(tp_sizes=[2, 2, 2]) + 2)
+    same_steps = stop(job, spec)
     assert blamed(job) == [2 * node, 2 * node + 1]
     assert layouts(job)[-1] == [2, 2, 2]
     assert set(column(job, "source", "reconfigured")) == {"peers"}
-    assert_same_curve(job, jobs.stock(spec))
+    assert_same_curve(job, jobs.stock(same_steps))
 
 
 @pytest.mark.parametrize("saves", [True, False], ids=["checkpoint", "no checkpoint"])
 def test_both_copies_of_a_shard_are_lost(jobs, saves):
-    spec = TP2.but("--save-interval 4" * saves, saves=saves)
+    spec = TP2.but("--save-interval 4" * saves, steps=14, saves=saves)
     job = jobs.start(spec, f"{QUICK} --finetune --no-load-optim", nodes=3, probe={"pace": 0.05})
     job.wait_for_step(6)
     for number in (signal.SIGSTOP, signal.SIGKILL):
@@ -297,10 +345,10 @@ def test_both_copies_of_a_shard_are_lost(jobs, saves):
 
 
 def test_old_models_descriptors_and_threads_are_freed(jobs):
-    spec = TP2.but("--num-workers 1", steps=32)
+    spec = TP2.but("--num-workers 1", steps=24)
     kinds = itertools.cycle(["kill", "error"])
     drills = [
-        f"--ntp-inject-fault {1 + i % 5}@{2 + 3 * i}:backward:{next(kinds)}" for i in range(10)
+        f"--ntp-inject-fault {1 + i % 5}@{2 + 2 * i}:backward:{next(kinds)}" for i in range(10)
     ]
     job = jobs.run(spec, " ".join(drills), launch="--respawn-after 0", probe={"resources": True})
     of_survivor = [record for record in probed(job, "resources") if record["rank"] == 0]

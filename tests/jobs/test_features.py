@@ -31,10 +31,10 @@ def survive(jobs, spec, victim=1, flags="", step=3, **options):
     return job
 
 
-def shrink_and_regrow(jobs, spec):
+def shrink_and_regrow(jobs, spec, step=2):
     """The job, and the spec with which stock stops at the same step."""
-    job = jobs.start(spec, "--ntp-inject-fault 1@3")
-    job.wait_for_step(3)
+    job = jobs.start(spec, f"--ntp-inject-fault 1@{step}")
+    job.wait_for_step(step)
     assert ask(job, "restore", 1)
     job.wait_until(lambda: len(layouts(job)) == 3)
     job.agents[0].send_signal(signal.SIGTERM)
@@ -54,7 +54,7 @@ def test_feature(jobs, text, name):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_random_combination(jobs, text, seed):
     spec = random_case(seed).but(data=text)
-    # Small rounds, so that a guest reuses its staging memory many times in each step.
+    # Small rounds, so that a degraded replica reuses its staging memory many times in a step.
     job = survive(jobs, spec, victim=seed % (2 * spec.tp), probe={"round_elements": 2000})
     assert_same_curve(job, jobs.stock(spec))
 
@@ -123,7 +123,7 @@ def test_dropout_matches_in_distribution(jobs, text, flag):
         expected = mask_pattern(stock, site, [0, 1, 2, 3], 5)
         assert mask_pattern(job, site, [0, 2, 3], 5) == expected
         assert mask_pattern(job, site, [4, 5, 6, 7], 5) == expected
-    on_degraded = [record for record in probed(job, "dropout") if record["guest"]]
+    on_degraded = [record for record in probed(job, "dropout") if record["degraded"]]
     assert statistics.mean(record["rate"] for record in on_degraded) == pytest.approx(0.2, abs=0.01)
     of_one_rank = [record["mask"] for record in probed(job, "dropout") if record["rank"] == 4]
     assert len(set(of_one_rank)) > 0.9 * len(of_one_rank), "masks repeat after the recovery"
@@ -141,9 +141,9 @@ def test_llama_shape_from_tp8_to_tp7_within_its_activation_memory(jobs):
     spec = Spec(8, 2, 4, f"{OVERLAPPED} {LLAMA} {SELECTIVE} --sequence-parallel {shape}")
     job = survive(jobs, spec, probe={"activations": True})
     assert_same_curve(job, jobs.stock(spec))
-    guest, healthy = (
-        max(record["bytes"] for record in probed(job, "activations") if record["guest"] == role)
+    degraded, healthy = (
+        max(record["bytes"] for record in probed(job, "activations") if record["degraded"] == role)
         for role in (True, False)
     )
-    print(f"activation bytes: guest {guest}, healthy {healthy}, ratio {guest / healthy:.3f}")
-    assert 1 < guest / healthy <= 1.25
+    print(f"activation bytes: {degraded} degraded, {healthy} healthy, {degraded / healthy:.3f}x")
+    assert 1 < degraded / healthy <= 1.25

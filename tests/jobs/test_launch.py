@@ -54,8 +54,7 @@ ONE_FAULT = (
     ],
 )
 def test_bad_input_ends_the_job_with_one_message(jobs, flags, probe, message):
-    spec = SMALL.but(data=MOCK_DATA.replace("--mock-data", "")) if "--data-path" in flags else SMALL
-    job = jobs.start(spec, flags, probe=probe)
+    job = jobs.start(SMALL, flags, probe=probe)
     assert job.wait(120) != [0]
     errors = [line for line in job.stderr.splitlines() if "error" in line.lower()]
     assert len(errors) == 1 and message in errors[0], job.stderr
@@ -73,11 +72,12 @@ def test_without_ntp_a_death_ends_the_job(jobs):
 def test_a_signal_leaves_nothing_behind(jobs, number):
     shared_memory = set(os.listdir("/dev/shm"))
     with tempfile.TemporaryDirectory() as scratch:
-        job = jobs.start(
-            SMALL.but("--num-workers 1", steps=5000), env={"TMPDIR": scratch}, cold=True
-        )
+        spec = SMALL.but("--num-workers 1", steps=5000)
+        job = jobs.start(spec, env={"TMPDIR": scratch}, cold=number == signal.SIGINT)
         job.wait_for_step(2)
+        assert list(Path(scratch).glob("megatron-ntp-*"))
         processes = job.processes(0)
+        assert {job.pid(rank) for rank in range(4)} < {process.pid for process in processes}
         job.agents[0].send_signal(number)
         if number == signal.SIGKILL:
             psutil.wait_procs(processes[1:], timeout=20)

@@ -1,4 +1,4 @@
-"""Context parallelism and packed sequences, on a guest whose degree divides nothing."""
+"""Context parallelism and packed sequences, on a degraded replica whose degree divides nothing."""
 
 import pytest
 

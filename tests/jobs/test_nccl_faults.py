@@ -5,19 +5,16 @@ from collections import Counter
 import pytest
 
 import warm
-from harness import Spec, assert_same_curve, blamed, column
+from harness import QUICK, Spec, assert_same_curve, blamed, column
 from jobs import OVERLAPPED
 from megatron_ntp.config import KINDS
 from test_features import shrink_and_regrow
-
-# On a real GPU, ranks that share it take seconds to connect and to compile.
-QUICK = f"--ntp-hang-timeout {20 if warm.has_real_gpu() else 3}"
 
 
 @pytest.fixture
 def spec(text):
     flags = f"{OVERLAPPED} --sequence-parallel --global-batch-size 12 --micro-batch-size 4"
-    return Spec(2, 3, 8, flags, data=text, on_gpu=True)
+    return Spec(2, 3, 6, flags, data=text, on_gpu=True)
 
 
 def assert_only_culprits_left(job, culprits):
@@ -29,8 +26,8 @@ def assert_only_culprits_left(job, culprits):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_fault_in_a_step_on_a_host_and_then_on_a_guest(jobs, spec, kind):
-    drills = f"--ntp-inject-fault 1@3:backward:{kind} --ntp-inject-fault 0@6:grad-sync:{kind}"
+def test_a_fault_in_a_step_on_a_healthy_and_then_on_a_degraded_replica(jobs, spec, kind):
+    drills = f"--ntp-inject-fault 1@2:backward:{kind} --ntp-inject-fault 0@5:grad-sync:{kind}"
     job = jobs.run(spec, f"{drills} {QUICK}")
     assert_only_culprits_left(job, [1, 0])
     assert_same_curve(job, jobs.stock(spec))
@@ -46,7 +43,7 @@ def test_a_group_regrows(jobs, spec):
 @pytest.mark.parametrize(
     ("kind", "rank", "number"),
     [("kill", 3, 1), ("hang", 2, 4), ("error", 0, 1)],
-    ids=["kill, the hosts' world", "hang, a subgroup", "error, the bridge"],
+    ids=["kill, the healthy world", "hang, a subgroup", "error, the reshard group"],
 )
 def test_a_fault_while_communicators_are_being_made(jobs, spec, kind, rank, number):
     strikes = [["rendezvous", rank, kind, 3, number]]
@@ -60,12 +57,12 @@ def test_a_fault_while_communicators_are_being_made(jobs, spec, kind, rank, numb
 def test_a_fault_in_mid_save_publishes_nothing_and_the_step_is_saved_again(
     jobs, spec, tmp_path, kind, form
 ):
-    where = f"--save {tmp_path}/saved --save-interval 3 --ckpt-format {form}"
-    probe = {"strikes": [["save", 1, kind, 6]]}
-    job = jobs.start(spec, f"{where} --exit-interval 6 {QUICK}", probe=probe)
+    where = f"--save {tmp_path}/saved --save-interval 2 --ckpt-format {form}"
+    probe = {"strikes": [["save", 1, kind, 4]]}
+    job = jobs.start(spec, f"{where} --exit-interval 4 {QUICK}", probe=probe)
     job.wait_until(lambda: job.events("reconfigured"))
-    assert (tmp_path / "saved/latest_checkpointed_iteration.txt").read_text() == "3"
+    assert (tmp_path / "saved/latest_checkpointed_iteration.txt").read_text() == "2"
     assert_only_culprits_left(job.finish(), [1])
     resumed = jobs.run(spec.but(dp=1), f"--load {tmp_path}/saved --ckpt-format {form}", ntp=False)
-    assert column(job, "loss") == pytest.approx(column(jobs.stock(spec), "loss")[:6], abs=1e-4)
-    assert_same_curve(resumed, jobs.stock(spec), first=6)
+    assert column(job, "loss") == pytest.approx(column(jobs.stock(spec), "loss")[:4], abs=1e-4)
+    assert_same_curve(resumed, jobs.stock(spec), first=4)

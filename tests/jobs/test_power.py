@@ -9,7 +9,7 @@ import pytest
 from harness import Spec, column
 from nvml_stand_in import HOOK, Machine
 
-SPEC = Spec(tp=2, dp=2, steps=100_000, flags="--exit-signal-handler --exit-signal SIGUSR2")
+SPEC = Spec(tp=2, dp=2, steps=5000, flags="--exit-signal-handler --exit-signal SIGUSR2")
 BOOST = f"--ntp-power-boost {HOOK}"
 NORMAL = [500] * 4
 

@@ -68,7 +68,7 @@ def mean_gap(one, other):
 @pytest.mark.parametrize("precision", ["--bf16", "--bf16 --fp8-format hybrid"], ids=["bf16", "fp8"])
 @pytest.mark.parametrize("shape", SHAPES)
 def test_low_precision_is_no_further_from_stock_than_another_degree(jobs, recipe, shape, precision):
-    job, spec = shrink_and_regrow(jobs, recipe(shape, 3, precision))
+    job, spec = shrink_and_regrow(jobs, recipe(shape, 3, precision), step=3)
     # Experts stay at EP8, as their first weights depend on that degree.
     stock, at_tp4 = jobs.stock(spec), jobs.stock(spec.but(tp=4, dp=2 if shape == "Mixtral" else 3))
     assert column(at_tp4, "loss")[0] == pytest.approx(column(stock, "loss")[0], abs=5e-3)

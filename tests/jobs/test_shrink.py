@@ -16,17 +16,14 @@ from harness import (
 )
 from jobs import OVERLAPPED
 
-
-@pytest.fixture
-def tp4(text):
-    return Spec(tp=4, dp=2, steps=30, flags=OVERLAPPED, data=text, saves=True)
+TP4 = Spec(tp=4, dp=2, steps=14, flags=OVERLAPPED, saves=True)
 
 
 @pytest.mark.parametrize("victim", [0, *map(slow, range(1, 7)), 7])
-def test_tp4_survives_a_kill_from_outside(jobs, tp4, victim):
-    stock = jobs.stock(tp4)
-    job = jobs.start(tp4)
-    job.wait_for_step(10)
+def test_tp4_survives_a_kill_from_outside(jobs, victim):
+    stock = jobs.stock(TP4)
+    job = jobs.start(TP4)
+    job.wait_for_step(4)
     job.signal_rank(victim)
     job.finish()
     assert layouts(job) == [[4, 4], [3, 4] if victim < 4 else [4, 3]]
@@ -35,15 +32,15 @@ def test_tp4_survives_a_kill_from_outside(jobs, tp4, victim):
     assert_same_state(job, stock)
     assert job.events("reconfigured")[0]["bytes_moved"] > 0
     # Megatron's own log goes on, whichever rank printed it.
-    assert "iteration       30/      30 | consumed samples:          240" in job.stdout
+    assert "iteration       14/      14 | consumed samples:          112" in job.stdout
 
 
-def test_a_group_loses_two_ranks_one_after_the_other(jobs, tp4):
-    stock = jobs.stock(tp4)
-    job = jobs.start(tp4)
-    job.wait_for_step(8)
+def test_a_group_loses_two_ranks_one_after_the_other(jobs):
+    stock = jobs.stock(TP4)
+    job = jobs.start(TP4)
+    job.wait_for_step(3)
     job.signal_rank(5)
-    job.wait_for_step(16, [4, 3])
+    job.wait_for_step(6, [4, 3])
     job.signal_rank(4)
     job.finish()
     assert layouts(job) == [[4, 4], [4, 3], [4, 2]]
@@ -52,14 +49,12 @@ def test_a_group_loses_two_ranks_one_after_the_other(jobs, tp4):
     assert_same_state(job, stock)
 
 
-@pytest.mark.parametrize("tp", [slow(8), 2])
-def test_other_degrees(jobs, text, tp):
-    spec = Spec(
-        tp=tp, dp=2, steps=30, flags=f"{OVERLAPPED} --global-batch-size 4", data=text, saves=True
-    )
+@pytest.mark.parametrize(("tp", "steps"), [slow(8, 10), (2, 30)], ids=["8", "2"])
+def test_other_degrees(jobs, tp, steps):
+    spec = Spec(tp, 2, steps, f"{OVERLAPPED} --global-batch-size 4", saves=True)
     stock = jobs.stock(spec)
     job = jobs.start(spec)
-    job.wait_for_step(10)
+    job.wait_for_step(4)
     job.signal_rank(1)
     job.finish()
     assert layouts(job) == [[tp, tp], [tp - 1, tp]]
@@ -85,7 +80,8 @@ def test_one_wrong_gradient_turns_the_comparison_red(jobs, name, comparison, tim
 
 
 def test_without_a_fault_every_number_is_stocks_to_the_bit(jobs):
-    job, stock = jobs.run(SMALL), jobs.stock(SMALL)
+    job, stock = jobs.run(SMALL), jobs.run(SMALL, ntp=False)
+    assert len(job.events("step")) == SMALL.steps
     assert column(job, "loss") == column(stock, "loss")
     assert column(job, "grad_norm") == column(stock, "grad_norm")
     assert not job.events("fault") and not job.events("reconfigured")
@@ -125,7 +121,7 @@ def test_the_shrink_policy_carries_samples_into_the_next_step(jobs, text):
 MEASURED = "--micro-batch-size 1 --global-batch-size 12 --lr-decay-style constant --num-workers 1"
 
 
-def test_a_guest_that_is_slower_than_its_degree_is_dealt_less(jobs, text):
+def test_a_degraded_replica_that_is_slower_than_its_degree_is_dealt_less(jobs, text):
     spec = Spec(tp=2, dp=2, steps=13, flags=f"{OVERLAPPED} {MEASURED}", data=text)
     job = jobs.run(spec, "--ntp-failed-ranks 3", probe={"samples": True, "burn": {"2": 0.08}})
     dealt = Counter(record["step"] for record in probed(job, "samples") if record["rank"] == 2)

@@ -17,7 +17,7 @@ from harness import Spec, assert_same_curve, blamed, column, layouts
 from jobs import MOCK_DATA, OVERLAPPED, TINY_GPT, Job, free_port
 
 ROOT = Path(__file__).parents[2]
-SPEC = Spec(tp=2, dp=3, steps=5000, flags=f"{OVERLAPPED} --global-batch-size 6")
+SPEC = Spec(tp=2, dp=3, steps=5000, flags=f"{OVERLAPPED} --global-batch-size 6", data=MOCK_DATA)
 FLAGS = f"{TINY_GPT} {MOCK_DATA} --tensor-model-parallel-size 2 {SPEC.flags}"
 SHORT = f"{FLAGS} --global-batch-size 4 --train-iters 4 --enable-ntp --ntp-inject-fault 1@2"
 ENV = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
@@ -110,6 +110,7 @@ def test_the_job_outlives_its_batch_script_keeps_its_output_and_frees_its_nodes(
 
 
 def test_a_killed_rank_a_killed_node_a_pre_emption_and_a_second_job(cluster, jobs, tmp_path):
+    env = os.environ | slurm_env(cluster)
     with sbatch(cluster, tmp_path, "--ntp-spares 2 --ntp-hang-timeout 10") as job:
         job.wait_for_step(2)
         job.signal_rank(3)
@@ -120,7 +121,10 @@ def test_a_killed_rank_a_killed_node_a_pre_emption_and_a_second_job(cluster, job
         job.wait_for_step(job.wait_for_step() + 3, [2, 2, 2])
         job_id = job.events("job_started")[0]["job_id"]
         # What Slurm sends ahead of a pre-emption or the time limit.
-        subprocess.run(["scancel", "--signal=TERM", job_id], env=os.environ | slurm_env(cluster))
+        subprocess.run(["scancel", "--signal=TERM", job_id], env=env)
+        job.wait_until(lambda: job.events("finished"))
+        # What Slurm would do by itself, once the node's timeout had passed.
+        subprocess.run(["scontrol", "update", "nodename=n3", "state=down", "reason=off"], env=env)
         job.finish()
     assert blamed(job) == [3, 4, 5]
     assert column(job, "hosts", "fault") == [["n2"], ["n3", "n3"]]
@@ -128,7 +132,6 @@ def test_a_killed_rank_a_killed_node_a_pre_emption_and_a_second_job(cluster, job
     assert job.command("exclude").stdout == "n3\n"
     (saved,) = column(job, "iteration", "checkpoint")
 
-    env = os.environ | slurm_env(cluster)
     last = saved + 2
     command = f"sbatch --wait --nodes=3 --exclude=n3 --output={tmp_path}/second configs/tiny.sbatch"
     arguments = f"{tmp_path} {FLAGS} --train-iters 5000 --exit-interval {last}"

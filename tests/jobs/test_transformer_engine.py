@@ -18,7 +18,7 @@ pytestmark = pytest.mark.skipif(
 SPEC = Spec(4, 2, 5, f"{OVERLAPPED} {LLAMA} {GQA} --sequence-parallel", on_gpu=True)
 GROUPED = f"{MOE} --moe-grouped-gemm --moe-permute-fusion"
 FP8 = "--bf16 --fp8-format hybrid"
-# The two hosts that a fault leaves are dealt 3 and 2 of these 6 microbatches.
+# The two healthy replicas that a fault leaves are dealt 3 and 2 of these 6 microbatches.
 THREE_REPLICAS = Spec(
     2, 3, 5, f"{OVERLAPPED} {LLAMA} --sequence-parallel --global-batch-size 12", on_gpu=True
 )
@@ -62,7 +62,7 @@ def test_latent_attention_keeps_its_fused_rotary_kernel_only_for_whole_blocks_of
 
 
 @pytest.mark.parametrize("on_gpu", [False, True], ids=["portable", "TE"])
-def test_packed_sequences_on_a_guest_that_repeats_kv_heads(jobs, text, on_gpu):
+def test_packed_sequences_on_a_degraded_replica_that_repeats_kv_heads(jobs, text, on_gpu):
     heads = "--num-attention-heads 12 --hidden-size 96 --group-query-attention --num-query-groups 3"
     flags = (
         f"{LLAMA} {heads} --seq-length 30 --ffn-hidden-size 96 --dataloader-inter-document-masking"
@@ -94,7 +94,7 @@ def test_fp8_resumes_degraded_from_a_degraded_save_with_a_longer_history(jobs, t
     assert column(resumed, "loss") == pytest.approx(expected, abs=0.01)
 
 
-def test_fp8_on_a_guest_with_odd_widths_and_unequal_experts(jobs, text):
+def test_fp8_on_a_degraded_replica_with_odd_widths_and_unequal_experts(jobs, text):
     """At TP2, heads make 216 columns and an even split of the FFN 72; 3 experts go 2 and 1."""
     flags = (
         f"{FP8} {OVERLAPPED} {LLAMA} --sequence-parallel --num-attention-heads 6 --kv-channels 72 "
@@ -120,6 +120,6 @@ def test_te_keeps_nothing_of_an_aborted_layout(jobs, text):
     assert_near(job, jobs.stock(spec), loss=0.02, norm=0.1)
 
 
-def test_an_interleaved_guest_expects_no_more_than_hosts_have_sent(jobs, text):
+def test_an_interleaved_degraded_replica_expects_no_more_than_has_been_sent(jobs, text):
     spec = Spec(2, 2, 4, f"{OVERLAPPED} {LLAMA} {INTERLEAVED}", pp=2, data=text, on_gpu=True)
     assert_same_curve(survive(jobs, spec, probe={"round_elements": 2000}), jobs.stock(spec))
