@@ -155,7 +155,7 @@ class ReshardGroup:
             self._balancing.wait()
             self._balancing = None
             if self._balance.item():
-                raise RuntimeError("a guest's parameters are not the hosts'")
+                raise RuntimeError("a degraded rank's parameters are not the healthy ranks'")
 
     def total(self, tensor: torch.Tensor) -> torch.Tensor:
         """The sum over the group of a small tensor, in place."""

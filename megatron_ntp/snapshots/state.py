@@ -107,4 +107,4 @@ class TrainingState:
             extremes = torch.stack([mine, -mine])
             dist.all_reduce(extremes, dist.ReduceOp.MAX, group)
             if extremes.sum().item():
-                raise RuntimeError("the hosts' parameters differ after a restore")
+                raise RuntimeError("the healthy replicas' parameters differ after a restore")
