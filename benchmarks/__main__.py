@@ -26,6 +26,7 @@ SECTIONS = (
     "moe",
     "planning",
     "scaling",
+    "mirror",
     "trace",
 )
 ALIASES = {"guest": "degraded"}

@@ -18,18 +18,24 @@ class Row:
     at_most: float | None = None
     kind: str = "measured"
     beside: str = ""
+    at_least: float | None = None
 
     @property
     def target(self) -> str:
+        if self.at_least is not None:
+            return f">= {self.at_least:.4g}"
         return "" if self.at_most is None else f"<= {self.at_most:.4g}"
+
+    def _meets(self, value: float) -> bool:
+        return value <= self.at_most if self.at_least is None else value >= self.at_least
 
     @property
     def verdict(self) -> str:
         """By the median, and in doubt if some repeat fell on the other side."""
         if not self.target:
             return ""
-        is_met = median(self.values) <= self.at_most
-        agree = all((value <= self.at_most) == is_met for value in self.values)
+        is_met = self._meets(median(self.values))
+        agree = all(self._meets(value) == is_met for value in self.values)
         return ("met" if is_met else "missed") + ("" if agree else "?")
 
     def cells(self) -> list[str]:

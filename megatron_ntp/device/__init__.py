@@ -133,11 +133,12 @@ class Lap:
         return self._start.elapsed_time(self._end) / 1000
 
 
-def pin(tensor: torch.Tensor) -> None:
-    """Page-lock mapped memory, so that copies into it are asynchronous."""
+def pin(tensor: torch.Tensor, source: torch.device) -> None:
+    """Page-lock mapped memory, so that copies from `source` are asynchronous. On any thread."""
     if has_gpu():
-        status = torch.cuda.cudart().cudaHostRegister(tensor.data_ptr(), tensor.nbytes, 0)
-        torch.cuda.check_error(status)
+        with torch.cuda.device(source):
+            status = torch.cuda.cudart().cudaHostRegister(tensor.data_ptr(), tensor.nbytes, 0)
+            torch.cuda.check_error(status)
 
 
 def unpin(tensor: torch.Tensor) -> None:

@@ -392,6 +392,9 @@ class Access(Message):
     key: Key
     size: int
     offset: int = 0
+    """Where a read begins."""
+    front: int = 0
+    """So many of a write's first bytes come last, and the store blanks them until then."""
 
 
 class Granted(Message):

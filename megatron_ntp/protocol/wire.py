@@ -60,7 +60,7 @@ async def read_line(reader: asyncio.StreamReader, patience: float | None = None)
 
 def receive_into(connection: socket.socket, buffer: memoryview) -> None:
     while buffer:
-        if not (count := connection.recv_into(buffer)):
+        if not (count := connection.recv_into(buffer, 0, socket.MSG_WAITALL)):
             raise ConnectionResetError("the connection closed in mid-message")
         buffer = buffer[count:]
 

@@ -9,7 +9,7 @@ import os
 import socket
 import struct
 import threading
-from collections.abc import Callable
+from collections.abc import Buffer, Callable, Iterable
 from contextlib import suppress
 
 from megatron_ntp.layout.mirror import Key
@@ -40,6 +40,11 @@ class _MemoryFile:
         # Without this, a lack of memory would show only as SIGBUS at some later write.
         os.posix_fallocate(descriptor, 0, size)
         self.memory = memoryview(mmap.mmap(descriptor, size))
+        # Fault the pages in now. MAP_POPULATE would hold up every other thread that allocates.
+        with open("/dev/zero", "rb", buffering=0) as zeros:
+            unwritten = self.memory
+            while unwritten:
+                unwritten = unwritten[zeros.readinto(unwritten) :]
         self.path = f"/proc/{os.getpid()}/fd/{descriptor}"
 
 
@@ -48,15 +53,16 @@ class MirrorStore:
         self._listener, self._token = listener, token
         self._files: dict[Key, _MemoryFile] = {}
         self._generation = 0
-        self._lock = threading.Lock()
+        self._changed = threading.Condition()
         self.port = listener.getsockname()[1]
         threading.Thread(target=self._accept, daemon=True).start()
 
     def keep_only(self, is_needed: Callable[[Key], bool], generation: int) -> None:
         """Free the rest, and refuse writes from ranks that are still in an older generation."""
-        with self._lock:
+        with self._changed:
             self._generation = generation
             self._files = {key: file for key, file in self._files.items() if is_needed(key)}
+            self._changed.notify_all()
 
     def _accept(self) -> None:
         while True:
@@ -69,30 +75,50 @@ class MirrorStore:
             while True:
                 self._answer(connection, wire.RANK_TO_STORE.decode(_receive(connection)))
 
-    def _file(self, key: Key, create_size: int | None) -> _MemoryFile:
-        with self._lock:
-            if create_size is not None and key.generation < self._generation:
-                raise MirrorError(f"generation {key.generation} has ended")
-            if create_size is not None and key not in self._files:
-                self._files[key] = _MemoryFile(create_size)
-            if key not in self._files:
-                raise MirrorError(f"no snapshot of rank {key.rank} is here")
-            return self._files[key]
+    def _existing(self, key: Key) -> _MemoryFile:
+        if not (file := self._files.get(key)):
+            raise MirrorError(f"no snapshot of rank {key.rank} is here")
+        return file
+
+    def _refuse_if_ended(self, key: Key) -> None:
+        if key.generation < self._generation:
+            raise MirrorError(f"generation {key.generation} has ended")
+
+    def _must_wait_for_room(self, key: Key) -> bool:
+        """The budget is two slots a rank. Until a generation commits, one is the last one's."""
+        is_second = key.slot == 1 and key.generation >= self._generation
+        return is_second and any(held.generation < key.generation for held in self._files)
+
+    def _writable(self, key: Key, size: int) -> _MemoryFile:
+        """Never an older generation's file, which a rank that is stuck there may still write."""
+        with self._changed:
+            self._changed.wait_for(lambda: not self._must_wait_for_room(key))
+            self._refuse_if_ended(key)
+            if key in self._files:
+                return self._files[key]
+        file = _MemoryFile(size)  # too slow to hold the lock for: the agent's loop takes it
+        with self._changed:
+            self._refuse_if_ended(key)
+            return self._files.setdefault(key, file)
 
     def _answer(self, connection: socket.socket, request: Access) -> None:
-        size, is_read = request.size, request.operation == "read"
+        key, size, offset = request.key, request.size, request.offset
+        is_read = request.operation == "read"
         try:
-            file = self._file(request.key, None if is_read else size)
-            if request.offset + size > len(file.memory):
+            file = self._existing(key) if is_read else self._writable(key, size)
+            if offset + size > len(file.memory):
                 raise MirrorError("the snapshot is shorter than its header says")
         except (MirrorError, OSError) as error:
             denied = Denied(str(error), is_full=isinstance(error, OSError))
             return _send(connection, wire.STORE_TO_RANK.encode(denied))
         _send(connection, granted := wire.STORE_TO_RANK.encode(Granted(file.path)))
         if is_read:
-            connection.sendall(file.memory[request.offset :][:size])
+            connection.sendall(file.memory[offset:][:size])
         elif request.operation == "write":
-            wire.receive_into(connection, file.memory)
+            front, body = file.memory[: request.front], file.memory[request.front :]
+            front[:] = bytes(len(front))
+            wire.receive_into(connection, body)
+            wire.receive_into(connection, front)
             _send(connection, granted)  # again, as the receipt
 
 
@@ -118,9 +144,19 @@ class MirrorClient:
         with open(self._request(Access("create", key, size)), "r+b") as file:
             return mmap.mmap(file.fileno(), size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
 
-    def write(self, key: Key, data: mmap.mmap) -> None:
-        self._request(Access("write", key, len(data)))
-        self._connection.sendall(data)
+    def reserve(self, key: Key, size: int) -> None:
+        """Create a snapshot ahead of its first `write`."""
+        self._request(Access("create", key, size))
+
+    def write(self, key: Key, size: int, parts: Iterable[Buffer], front: int = 0) -> None:
+        """`parts` are the bytes from `front` on, and then those before it."""
+        self._request(Access("write", key, size, front=front))
+        try:
+            for part in parts:
+                self._connection.sendall(part)
+        except BaseException:
+            self.close()  # the store would take the next request for the rest of this snapshot
+            raise
         _receive(self._connection)
 
     def read(self, key: Key, offset: int, size: int) -> bytearray:

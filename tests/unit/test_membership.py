@@ -1,6 +1,5 @@
 """Only the job's members reach the mirror, which is served here on loopback."""
 
-import mmap
 from contextlib import closing
 
 import pytest
@@ -22,15 +21,9 @@ def connect(store, token="secret"):
     return closing(MirrorClient(AgentAddress("", "127.0.0.1", store.port), token))
 
 
-def snapshot(content):
-    memory = mmap.mmap(-1, len(content))
-    memory.write(content)
-    return memory
-
-
 def test_the_mirror_serves_members_only(store):
     with connect(store) as member:
-        member.write(Key(0, 3, 0), snapshot(b"weights"))
+        member.write(Key(0, 3, 0), 7, [b"weights"])
         assert member.read(Key(0, 3, 0), 2, 5) == b"ights"
     with pytest.raises(WrongToken):
         connect(store, "guess")
@@ -39,10 +32,10 @@ def test_the_mirror_serves_members_only(store):
 def test_a_rank_of_an_ended_generation_cannot_overwrite_a_snapshot(store):
     with connect(store) as member:
         for slot in (0, 1):
-            member.write(Key(0, 3, slot), snapshot(b"good"))
+            member.write(Key(0, 3, slot), 4, [b"good"])
         store.keep_only(lambda key: key.slot == 0, generation=1)
         with pytest.raises(MirrorError, match="generation 0 has ended"):
-            member.write(Key(0, 3, 0), snapshot(b"late"))
+            member.write(Key(0, 3, 0), 4, [b"late"])
         assert member.read(Key(0, 3, 0), 0, 4) == b"good"
         with pytest.raises(MirrorError, match="no snapshot"):
             member.read(Key(0, 3, 1), 0, 4)

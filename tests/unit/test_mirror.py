@@ -1,0 +1,236 @@
+"""Snapshots, taken in chunks into real stores, and read back as a restore reads them."""
+
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from megatron_ntp import device
+from megatron_ntp.layout.mirror import Key
+from megatron_ntp.layout.shards import Grid, ParamInfo, StageShards
+from megatron_ntp.protocol import wire
+from megatron_ntp.protocol.messages import AgentAddress
+from megatron_ntp.snapshots import snapshot, store
+from megatron_ntp.snapshots.restore import _Copy
+from megatron_ntp.snapshots.state import Held
+from megatron_ntp.snapshots.store import MirrorClient, MirrorError, MirrorStore
+
+PATIENCE = 60
+"""Only ends a test that would otherwise hang."""
+
+
+class Rank:
+    """One rank with its agent's store and a buddy's."""
+
+    def __init__(self, stack, sizes, buffers=(), copies=2, generation=0):
+        self._stack, self._generation = stack, generation
+        self.stores = [MirrorStore(wire.listen("127.0.0.1"), "token") for _ in range(copies)]
+        self.clients = list(map(self.connect, self.stores))
+        params, held, start = [], {}, 0
+        for number, size in enumerate(sizes):
+            span, start = (start, start + size), start + size
+            params.append(ParamInfo(f"p{number}", (size, 1), None, 1, 0, 0, span, Grid(1, 1, 1)))
+            held[f"p{number}"] = Held((0, size), [torch.empty(size) for _ in range(3)])
+        self.state = SimpleNamespace(
+            is_sharded=True, buffers=[torch.empty(size) for size in buffers], held=held
+        )
+        shards, key = StageShards(1, [start], params), Key(generation, 0, 0)
+        self.snapshots = snapshot.Snapshots(self.state, shards, 0, key, self.clients)
+        stack.callback(self.snapshots.close)
+
+    def connect(self, to):
+        client = MirrorClient(AgentAddress("", "127.0.0.1", to.port), "token")
+        return self._stack.enter_context(closing(client))
+
+    def step(self):
+        """Changes all of the state, and returns it."""
+        owned = [tensor for held in self.state.held.values() for tensor in held.tensors]
+        return torch.cat([torch.empty(0), *(t.normal_() for t in self.state.buffers + owned)])
+
+    def start(self, iteration):
+        outcome = Future()
+        self.snapshots.start({"progress": {"iteration": iteration}}, outcome.set_result)
+        return outcome
+
+    def take(self, iteration):
+        assert self.start(iteration).result(PATIENCE) is None
+
+    def read(self, holder, slot, iteration):
+        copy = _Copy(self.connect(holder), Key(self._generation, 0, slot), iteration)
+        parts, position = [copy.buffers()] if self.state.buffers else [], 0
+        for param in copy.shards().params:
+            parts += copy.tensors(position, param.shape[0])
+            position += param.shape[0]
+        return torch.cat([torch.empty(0), *parts])
+
+
+@pytest.fixture
+def stack(monkeypatch):
+    monkeypatch.setattr(snapshot, "MIN_CHUNK_BYTES", 3000)  # less than a block, and out of step
+    torch.manual_seed(0)
+    with ExitStack() as stack:
+        yield stack
+
+
+def hold_back(stack, monkeypatch, owner, name, when=lambda *args: True):
+    """Stops such calls at their start. Returns events for "one has come" and "let them go"."""
+    reached, released, function = threading.Event(), threading.Event(), getattr(owner, name)
+
+    def held(*args, **kwargs):
+        if when(*args):
+            reached.set()
+            assert released.wait(PATIENCE)
+        return function(*args, **kwargs)
+
+    monkeypatch.setattr(owner, name, held)
+    stack.callback(released.set)
+    return reached, released
+
+
+@pytest.mark.parametrize("copies", [1, 2])
+@pytest.mark.parametrize(
+    ("sizes", "buffers"),
+    [([], []), ([], [5]), ([1], []), ([7, 5000, 1, 1024, 333], [8, 3]), ([100_003], [])],
+)
+def test_every_copy_reads_back_as_the_state_that_was_taken(stack, sizes, buffers, copies):
+    rank = Rank(stack, sizes, buffers, copies)
+    states = []
+    for iteration in range(4):
+        states.append(rank.step())
+        rank.take(iteration)
+        for holder in rank.stores:
+            for kept in range(max(iteration - 1, 0), iteration + 1):
+                assert torch.equal(rank.read(holder, kept % 2, kept), states[kept])
+
+
+def test_the_optimizer_does_not_wait_for_the_network(stack, monkeypatch):
+    rank = Rank(stack, [50_000])
+    _, released = hold_back(stack, monkeypatch, rank.clients[1], "_request")
+    taken, outcome = rank.step(), rank.start(0)
+    rank.snapshots.wait_until_copied()
+    rank.step()
+    assert not outcome.done()
+    released.set()
+    assert outcome.result(PATIENCE) is None
+    assert all(torch.equal(rank.read(holder, 0, 0), taken) for holder in rank.stores)
+
+
+def test_chunks_leave_before_the_last_is_copied_and_half_a_slot_is_no_snapshot(stack, monkeypatch):
+    rank = Rank(stack, [50_000])
+    for iteration in range(2):
+        rank.step()
+        rank.take(iteration)
+    buddy = rank.connect(rank.stores[1])
+    place = Key(0, 0, 0), rank.snapshots.nbytes // 4, 64
+    before = buddy.read(*place)
+
+    late = snapshot.MAX_CHUNKS // 2
+    _, released = hold_back(stack, monkeypatch, rank.snapshots, "_copy", lambda _, n: n == late)
+    taken, outcome = rank.step(), rank.start(2)
+    while buddy.read(*place) == before:
+        assert not outcome.done()
+    for holder in rank.stores:
+        for iteration in (0, 2):
+            with pytest.raises(MirrorError, match="header is damaged"):
+                rank.read(holder, 0, iteration)
+    released.set()
+    assert outcome.result(PATIENCE) is None
+    assert torch.equal(rank.read(rank.stores[1], 0, 2), taken)
+
+
+def test_a_copy_that_fails_midway_is_reported_and_leaves_no_snapshot(stack, monkeypatch):
+    rank, calls, copy = Rank(stack, [50_000]), iter(range(1000)), torch._foreach_copy_
+
+    def failing(*args):
+        if next(calls) == 9:
+            raise device.DeviceError("it fell off the bus")
+        copy(*args)
+
+    monkeypatch.setattr(torch, "_foreach_copy_", failing)
+    assert isinstance(rank.start(0).result(PATIENCE), device.DeviceError)
+    with pytest.raises(device.DeviceError):
+        rank.snapshots.wait_until_copied()
+    for holder in rank.stores:
+        with pytest.raises(MirrorError, match="header is damaged"):
+            rank.read(holder, 0, 0)
+
+
+def test_both_slots_are_ready_before_they_are_needed_and_not_by_the_caller(stack, monkeypatch):
+    made, pinners, create = threading.Semaphore(0), [], store._MemoryFile
+
+    def counted(size):
+        made.release()
+        return create(size)
+
+    monkeypatch.setattr(store, "_MemoryFile", counted)
+    monkeypatch.setattr(device, "pin", lambda *args: pinners.append(threading.current_thread()))
+    rank = Rank(stack, [5000])
+    rank.snapshots.prepare()
+    for iteration in range(2):
+        assert all(made.acquire(timeout=PATIENCE) for _ in rank.stores)
+        rank.take(iteration)
+    rank.take(2)
+    assert not made.acquire(blocking=False)
+    assert len(pinners) == 2 and threading.current_thread() not in pinners
+
+
+def after_a_fault(stack, monkeypatch):
+    """A rank of generation 1 that has taken one snapshot, while generation 0's is still kept."""
+    rank, asked = Rank(stack, [5000], generation=1), threading.Semaphore(0)
+    must_wait = MirrorStore._must_wait_for_room
+
+    def noted(self, key):
+        if answer := must_wait(self, key):
+            asked.release()
+        return answer
+
+    monkeypatch.setattr(MirrorStore, "_must_wait_for_room", noted)
+    for holder in rank.stores:
+        rank.connect(holder).write(Key(0, 0, 1), 3, [b"old"])
+        holder.keep_only(lambda key: True, generation=1)
+    rank.step()
+    rank.take(0)
+    assert all(asked.acquire(timeout=PATIENCE) for _ in rank.stores)
+    return rank
+
+
+def test_a_store_never_holds_a_third_slot_for_a_rank(stack, monkeypatch):
+    rank = after_a_fault(stack, monkeypatch)
+    for holder in rank.stores:
+        with pytest.raises(MirrorError, match="no snapshot"):
+            rank.connect(holder).read(Key(1, 0, 1), 0, 1)
+        holder.keep_only(lambda key: key.generation == 1, generation=1)  # as at the first commit
+    taken = rank.step()
+    rank.take(1)
+    assert all(torch.equal(rank.read(holder, 1, 1), taken) for holder in rank.stores)
+
+
+def test_a_rank_can_leave_while_its_second_slot_waits_for_room(stack, monkeypatch):
+    rank = after_a_fault(stack, monkeypatch)
+    ThreadPoolExecutor(1).submit(rank.snapshots.close).result(PATIENCE)
+    for holder in rank.stores:
+        assert rank.connect(holder).read(Key(0, 0, 1), 0, 3) == b"old"
+
+
+def test_a_generation_that_ends_during_an_allocation_gets_no_slot(stack, monkeypatch):
+    rank = Rank(stack, [5000], copies=1)
+    reached, released = hold_back(stack, monkeypatch, store, "_MemoryFile")
+    outcome = rank.start(0)
+    assert reached.wait(PATIENCE)
+    rank.stores[0].keep_only(lambda key: False, generation=1)
+    released.set()
+    assert str(outcome.result(PATIENCE)) == "generation 0 has ended"
+
+
+def test_a_lack_of_memory_while_preparing_is_the_snapshots_error(stack, monkeypatch):
+    def full(size):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(store, "_MemoryFile", full)
+    rank = Rank(stack, [5000])
+    rank.snapshots.prepare()
+    error = rank.start(0).result(PATIENCE)
+    assert isinstance(error, MemoryError) and "no host memory" in str(error)
