@@ -24,12 +24,14 @@ _OWN_SCRIPT = "megatron_ntp.rank.pretrain_gpt"
 
 
 def import_everything() -> None:
-    with quietly():
+    with quietly(), ExitStack() as stack:
+        gc.disable()  # collections would take a seventh of the time, and find little
+        stack.callback(gc.enable)
         importlib.import_module("megatron_ntp.compat.patches").install()
         for module in ("rank.supervisor", "rank.fallbacks", "agent.monitor"):
             importlib.import_module(f"megatron_ntp.{module}")
-    importlib.import_module("megatron_ntp.rank.arguments").megatron_parser()
-    gc.freeze()  # a recovery collects garbage, and need not walk a million imported objects
+        importlib.import_module("megatron_ntp.rank.arguments").megatron_parser()
+        gc.freeze()  # a recovery collects garbage, and need not walk a million imported objects
 
 
 def _run_script(request: m.StartRank, arguments: list[str]) -> None:
