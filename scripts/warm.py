@@ -3,9 +3,12 @@
 import importlib
 import multiprocessing
 import os
+import socket
 import subprocess
 import sys
 import tempfile
+import time
+from contextlib import suppress
 from functools import cache, lru_cache
 from multiprocessing import forkserver
 from pathlib import Path
@@ -115,6 +118,13 @@ class WarmJob(Job):
             (self.log_dir / name).touch()
         return Command(arguments, self._env, self.log_dir, on_gpu=self._on_gpu)
 
+    def command(self, name, *arguments):
+        words = [name, *map(str, (self.log_dir, *arguments))]
+        with tempfile.TemporaryDirectory() as scratch:
+            code = Command(words, {}, Path(scratch), on_gpu=self._on_gpu).wait()
+            output = [Path(scratch, stream).read_text() for stream in ("stdout", "stderr")]
+        return subprocess.CompletedProcess(words, code, *output)
+
 
 def _read_help_texts_once():
     """Each rank would parse Megatron's source for them, which is a tenth of a small job's time."""
@@ -150,12 +160,30 @@ def _share_gloos_thread():
     ProcessGroupGloo.__init__ = on_one_device
 
 
+def _connect_as_soon_as_the_store_listens():
+    """In a stock job, a rank that comes before rank 0 would sleep for half a second."""
+    rendezvous = importlib.import_module("torch.distributed.rendezvous")
+    create = rendezvous._create_c10d_store
+
+    def create_when_listening(address, port, rank, *arguments, **options):
+        for _ in range(100 if rank else 0):
+            with suppress(OSError), socket.create_connection((address, port)):
+                break
+            time.sleep(0.01)
+        return create(address, port, rank, *arguments, **options)
+
+    rendezvous._create_c10d_store = create_when_listening
+
+
 if os.environ.pop("NTP_TEST_IS_TEMPLATE", None):
     from megatron_ntp.agent import worker
+    from megatron_ntp.compat import features
 
     os.environ.update(environment.for_ranks({}, resilient=True, has_gpu=False, on_loopback=True)[0])
     worker.import_everything()
     for module in _IMPORTED_BY_EACH_JOB:
         importlib.import_module(module)
+    features.unsupported("--no-such-flag")  # compiles every pattern in the table
     _read_help_texts_once()
     _share_gloos_thread()
+    _connect_as_soon_as_the_store_listens()
