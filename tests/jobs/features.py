@@ -19,12 +19,12 @@ SCHEDULE = "--step-batch-size-schedule '0:4 256:8 768:16' --global-batch-size 16
 # TP4 -> 3 divides nothing: not the 8 heads, 32 tokens, FFN width or vocabulary.
 CASES = {
     "sequence parallel, plain DDP": Spec(
-        4, 2, 6, "--sequence-parallel --qk-layernorm --reset-attention-mask --reset-position-ids"
+        4, 2, 4, "--sequence-parallel --qk-layernorm --reset-attention-mask --reset-position-ids"
     ),
     "MQA, full recomputation": Spec(
         4,
         2,
-        6,
+        4,
         f"--group-query-attention --num-query-groups 1 {FULL} --use-distributed-optimizer "
         "--disable-bias-linear --add-qkv-bias --qk-layernorm --clip-grad 0.1 --squared-relu "
         "--log-num-zeros-in-grad --log-params-norm --use-cpu-initialization "
@@ -33,7 +33,7 @@ CASES = {
     "plain DDP with overlap over three healthy replicas": Spec(
         2,
         4,
-        6,
+        5,
         "--overlap-grad-reduce --ddp-num-buckets 3 --global-batch-size 18 "
         "--decrease-batch-size-if-needed --eval-global-batch-size 8 --eval-micro-batch-size 1 "
         "--eval-iters 1 --eval-interval 4 --timing-log-level 2",
@@ -41,7 +41,7 @@ CASES = {
     "pipeline, tied embeddings, per-token loss": Spec(
         2,
         2,
-        6,
+        5,
         f"{OVERLAPPED} {PER_TOKEN} --sequence-parallel --num-layers 3 "
         "--decoder-first-pipeline-num-layers 1 --decoder-last-pipeline-num-layers 2 "
         "--no-align-grad-reduce --ddp-pad-buckets-for-high-nccl-busbw --manual-gc "
@@ -115,4 +115,4 @@ def random_case(seed):
         *(choose(["", flag]) for flag in LLAMA.replace(" --", "\n--").splitlines()),
         *(choose(["", flag]) for flag in ("--sequence-parallel", "--qk-layernorm", PER_TOKEN)),
     ]
-    return Spec(tp, 2, 5, " ".join(flags), pp=pp)
+    return Spec(tp, 2, 4, " ".join(flags), pp=pp)

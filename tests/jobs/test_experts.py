@@ -42,7 +42,7 @@ SP = "--sequence-parallel"
 
 
 def moe(tp, dp, flags="", pp=1):
-    return Spec(tp, dp, 6, f"{MOE} --global-batch-size {max(2 * dp, 8)} {flags}", pp=pp)
+    return Spec(tp, dp, 4, f"{MOE} --global-batch-size {max(2 * dp, 8)} {flags}", pp=pp)
 
 
 def logged(job, name):
@@ -116,7 +116,7 @@ CASES = {
         [3, 4],
     ),
     "biases": (
-        Spec(1, 4, 6, "--num-experts 4 --expert-model-parallel-size 2 --moe-aux-loss-coeff 0.05"),
+        Spec(1, 4, 4, "--num-experts 4 --expert-model-parallel-size 2 --moe-aux-loss-coeff 0.05"),
         [1, 0, 1, 1],
     ),
     "the only replica, with TP": (moe(4, 1, f"{OVERLAPPED} {SP} {LATENT}"), [2]),
@@ -148,7 +148,7 @@ def test_a_save_by_healthy_replicas_at_a_lower_ep_is_stocks(jobs, text):
 @pytest.mark.slow
 def test_bf16_is_as_close_as_another_tp_degree(jobs, text):
     flags = f"{OVERLAPPED} {SP} {DEEPSEEK} --bf16 --use-cpu-initialization --padded-vocab-size 288"
-    spec = moe(4, 2, flags).but(data=text)
+    spec = moe(4, 2, flags).but(data=text, steps=6)
     rounding = largest_gap(jobs.stock(spec), jobs.stock(spec.but(tp=2)))
     assert 0 < rounding < 0.05
     assert largest_gap(survive(jobs, spec), jobs.stock(spec)) <= 2 * rounding

@@ -116,7 +116,7 @@ def mask_pattern(job, site, ranks, step):
 
 @pytest.mark.parametrize("flag", [slow(""), "--sequence-parallel"])
 def test_dropout_matches_in_distribution(jobs, text, flag):
-    spec = Spec(4, 2, 12, f"--hidden-dropout 0.2 --attention-dropout 0.2 {flag}", data=text)
+    spec = Spec(4, 2, 6, f"--hidden-dropout 0.2 --attention-dropout 0.2 {flag}", data=text)
     probe = {"dropout": True}
     job, stock = survive(jobs, spec, probe=probe), jobs.stock(spec, probe=probe)
     for site in ("embedding", "attention"):

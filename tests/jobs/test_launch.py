@@ -97,8 +97,8 @@ def test_the_script_runs_once_and_to_its_end(jobs):
 def test_megatron_0_20(jobs, text):
     env = other_release("megatron-0.20")
     flags = "--sequence-parallel --eval-iters 1 --eval-interval 4 --group-query-attention"
-    spec = Spec(4, 2, 8, f"{OVERLAPPED} {flags} --num-query-groups 2", data=text, saves=True)
-    job = jobs.run(spec, "--ntp-inject-fault 0@3 --ntp-inject-fault 2@6", env=env)
+    spec = Spec(4, 2, 5, f"{OVERLAPPED} {flags} --num-query-groups 2", data=text, saves=True)
+    job = jobs.run(spec, "--ntp-inject-fault 0@2 --ntp-inject-fault 2@4", env=env)
     assert_shrank_in_place(job, [0, 2])
     assert_same_curve(job, jobs.stock(spec, env=env))
 

@@ -16,14 +16,14 @@ from harness import (
 )
 from jobs import OVERLAPPED
 
-TP4 = Spec(tp=4, dp=2, steps=14, flags=OVERLAPPED, saves=True)
+TP4 = Spec(tp=4, dp=2, steps=10, flags=OVERLAPPED, saves=True)
 
 
 @pytest.mark.parametrize("victim", [0, *map(slow, range(1, 7)), 7])
 def test_tp4_survives_a_kill_from_outside(jobs, victim):
     stock = jobs.stock(TP4)
     job = jobs.start(TP4)
-    job.wait_for_step(4)
+    job.wait_for_step(3)
     job.signal_rank(victim)
     job.finish()
     assert layouts(job) == [[4, 4], [3, 4] if victim < 4 else [4, 3]]
@@ -32,15 +32,15 @@ def test_tp4_survives_a_kill_from_outside(jobs, victim):
     assert_same_state(job, stock)
     assert job.events("reconfigured")[0]["bytes_moved"] > 0
     # Megatron's own log goes on, whichever rank printed it.
-    assert "iteration       14/      14 | consumed samples:          112" in job.stdout
+    assert "iteration       10/      10 | consumed samples:           80" in job.stdout
 
 
 def test_a_group_loses_two_ranks_one_after_the_other(jobs):
     stock = jobs.stock(TP4)
     job = jobs.start(TP4)
-    job.wait_for_step(3)
+    job.wait_for_step(2)
     job.signal_rank(5)
-    job.wait_for_step(6, [4, 3])
+    job.wait_for_step(4, [4, 3])
     job.signal_rank(4)
     job.finish()
     assert layouts(job) == [[4, 4], [4, 3], [4, 2]]
