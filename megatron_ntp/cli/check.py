@@ -88,6 +88,8 @@ def _describe(loss: LossEstimate, warning: str | None) -> str:
             "  after one loss, degraded rank": memory(loss.degraded_gpu_memory_bytes),
             "host memory for the mirror": f"{loss.mirror_bytes_per_rank / GIB:.1f} GiB a rank",
         }
+    if rate := loss.mirror_bytes_per_second_per_node:
+        rows["network for the mirror"] = f"{rate / 1e9:.2g} GB/s a node, each way"
     table = [f"  {label:32}{value}" for label, value in rows.items()]
     heading = "Yes: this job can run with NTP. Estimated by the cost model:"
     return "\n".join(filter(None, [heading, *table, warning]))
@@ -120,6 +122,7 @@ def main(argv: list[str]) -> int:
         "ntp_spares": config.spares,
         "ntp_min_tp_size": config.min_tp_size,
         "ntp_domain_size": config.domain_size,
+        "ntp_snapshot_interval": config.snapshot_interval,
     }
     cost = cost_model(flags, options.world_size, options.hardware)
     # Unless the flag says otherwise, any rank is taken to be able to join any TP group.

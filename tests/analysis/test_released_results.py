@@ -1,7 +1,8 @@
 """`check`, `simulate` and `plan` print the JSON that they did at 59b9083.
 
 Each file in results/ holds a command and that commit's output. A change that means to move an
-estimate replaces the number, and says why under `corrected`. The keys stay.
+estimate replaces the number, and says why under `corrected`. The keys stay. Those that came
+later are in `ADDED`.
 """
 
 import json
@@ -12,6 +13,7 @@ import pytest
 from megatron_ntp.estimate.config.job_config import megatron_flags
 
 RESULTS = Path(__file__).with_name("results")
+ADDED = {"mirror_bytes_per_second_per_node"}
 
 
 def up_to_rounding(value):
@@ -34,4 +36,5 @@ def test_keys_and_numbers_are_as_released(cli, check, configs, path):
         result = check(*megatron_flags(configs / config), *options, "--json")
     else:
         result = cli(command, configs / config, *options, "--json")
+    result = {key: value for key, value in result.items() if key not in ADDED}
     assert result == up_to_rounding(released["result"])

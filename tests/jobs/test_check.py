@@ -70,6 +70,16 @@ def test_the_answer_in_words(check):
     assert all(row in text for row in ("Yes", "step after one loss", "memory for the mirror"))
 
 
+def test_the_network_that_the_mirror_needs(check):
+    flags, key = megatron_flags(ROOT / "configs/llama3-8b.yaml"), "mirror_bytes_per_second_per_node"
+    _, result = check(128, flags, "--json")
+    state_of_a_node = 12 * result["parameters"] / 16  # fp32 weights and two moments, on 16 nodes
+    assert result[key] == pytest.approx(state_of_a_node / result["step_seconds"], rel=0.05)
+    _, text = check(128, flags, "--ntp-snapshot-interval", "4")
+    assert f"{result[key] / 4e9:.2g} GB/s a node" in text
+    assert check(4, megatron_flags(ROOT / "configs/tiny.yaml"), "--json")[1][key] == 0
+
+
 def example_flags(path):
     """The arrays of Megatron flags in one of Megatron-LM's example scripts, expanded by bash."""
     text = path.read_text()

@@ -25,6 +25,7 @@ class Hardware(Settings, frozen=True, kw_only=True):
     domain_bandwidth: Positive
     network_bandwidth: Positive
     watts: Positive
+    gpus_per_node: Count = 8
 
     @property
     def memory_bytes(self) -> int:

@@ -33,5 +33,6 @@ gb200:
   fp8-tflops: 5000
   memory-bandwidth: 8000
   domain-size: 72
+  gpus-per-node: 4
   domain-bandwidth: 900
   watts: 1200

@@ -34,6 +34,8 @@ class LossEstimate(msgspec.Struct, frozen=True, kw_only=True):
     degraded_gpu_memory_bytes: int = msgspec.field(name="guest_gpu_memory_bytes")
     gpu_capacity_bytes: int
     mirror_bytes_per_rank: int
+    mirror_bytes_per_second_per_node: int
+    """What a node must send, and receive, for no step to wait. 0 for a job on one node."""
     fused_attention: bool
     """Whether the estimate took attention to be fused, as Transformer Engine's is by default."""
 
@@ -44,23 +46,36 @@ def cost_model(flags: Mapping[str, Any], world_size: int, hardware: str) -> Cost
     return CostModel(job, load_hardware(hardware).with_domain(flags.get("ntp_domain_size")))
 
 
+def _mirror_rate(cost: CostModel, snapshot_memory: int, step_seconds: float) -> int:
+    job, gpus = cost.job, cost.hardware.gpus_per_node
+    if job.world_size <= gpus:
+        return 0
+    node_bytes = gpus * snapshot_memory / memory.MIRROR_COPIES
+    return int(node_bytes / (job.snapshot_interval * step_seconds))
+
+
 def estimate_loss(flags: Mapping[str, Any], world_size: int, hardware: str) -> LossEstimate:
     cost = cost_model(flags, world_size, hardware)
     job = cost.job
     # Spares are not counted on.
     missing = {0, *range(job.world_size - job.spares, job.world_size)}
     layout = layout_after(job, placed(job.topology(), missing), job.min_tp)
+    degraded_seconds = cost.step(layout).seconds if cost.can_run(layout) else None
+    mirror_bytes = memory.mirror_bytes(job, *layout[0]) if layout else 0
+    whole = _mirror_rate(cost, memory.mirror_bytes(job, job.whole, job.teams), cost.step_seconds)
+    degraded = _mirror_rate(cost, mirror_bytes, degraded_seconds) if degraded_seconds else 0
     return LossEstimate(
         parameters=job.model.parameters,
         team_gpus=job.team_gpus,
         step_seconds=cost.step_seconds,
-        degraded_step_seconds=cost.step(layout).seconds if cost.can_run(layout) else None,
+        degraded_step_seconds=degraded_seconds,
         activation_bytes=int(memory.activation_bytes(job, job.whole)),
         gpu_memory_bytes=cost.gpu_bytes(job.whole, job.teams),
         healthy_gpu_memory_bytes=cost.gpu_bytes(*layout[0]) if layout else 0,
         degraded_gpu_memory_bytes=max((cost.gpu_bytes(team) for team, _ in layout[1:]), default=0),
         gpu_capacity_bytes=cost.hardware.memory_bytes,
-        mirror_bytes_per_rank=memory.mirror_bytes(job, *layout[0]) if layout else 0,
+        mirror_bytes_per_rank=mirror_bytes,
+        mirror_bytes_per_second_per_node=max(whole, degraded),
         fused_attention=job.model.fused_attention,
     )
 
