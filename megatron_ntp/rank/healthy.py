@@ -34,6 +34,7 @@ from megatron_ntp.reshard.group import DegradedRank
 from megatron_ntp.reshard.healthy_end import HealthyEnd
 from megatron_ntp.reshard.routing import measuring_loads, weigh_logged_losses
 from megatron_ntp.snapshots import budget
+from megatron_ntp.snapshots.lag import MirrorLag
 from megatron_ntp.snapshots.restore import SnapshotReader
 from megatron_ntp.snapshots.snapshot import Snapshots
 from megatron_ntp.snapshots.state import TrainingState
@@ -90,6 +91,7 @@ class HealthyRole(Role):
         if self._scales:
             self._scales.capture(get_num_microbatches())  # a checkpoint's, if one was loaded
             self._state.buffers.append(self._scales.table)
+        self._open_mirror(optimizer)
         self.fire_recovery_drill()
         if self.generation.resume:
             self._restore(self.generation.resume)
@@ -112,6 +114,7 @@ class HealthyRole(Role):
         numbers = reader.restore(self._state, self._shards, generation.group_rank)
         self._state.rebuild_parameters()
         release.set_progress(numbers["progress"])
+        self._lag.is_silent |= numbers["lag_is_silent"]  # so that a job says it once
         self.reseed(mirror.iteration)
         saved = checkpoints.saved_since(self._launched) if dist.get_rank() == 0 else 0
         totals = torch.tensor([reader.bytes_read, saved], device=device.current())
@@ -131,7 +134,6 @@ class HealthyRole(Role):
     ) -> Any:
         if self.generation.layout.degraded:
             self._open_reshard_group(model)
-        self._open_mirror(optimizer)
         return stock(forward_step, model, optimizer, *args, **kwargs)
 
     def _open_reshard_group(self, model: Any) -> None:
@@ -166,6 +168,10 @@ class HealthyRole(Role):
             teams = len(generation.layout.healthy_teams)
             needed = budget.peak_bytes(self._snapshots.nbytes, teams, ranks, len(stores))
             budget.require(needed, self._config.mirror_memory)
+            dist.barrier()  # a slower rank would count the others' slots as memory in use
+        self._snapshots.prepare()
+        sent = self._snapshots.nbytes * self._owners_in_agent if stores[1:] else None
+        self._lag = MirrorLag(self._config.snapshot_interval, sent, is_silent=dist.get_rank() > 0)
         before_step(optimizer, self._snapshots.wait_until_copied)
 
     @handles("train_step")
@@ -203,7 +209,8 @@ class HealthyRole(Role):
         generation, pausing = self.generation, False
         if self._last_snapshot is not None:
             # This one overwrites the one before the last, which is needed until then.
-            commit = generation.wait_for_commit(self._last_snapshot)
+            with self._lag.waiting():
+                commit = generation.wait_for_commit(self._last_snapshot)
             _write_scalars(commit.scalars, iteration)
             pausing = commit.pause_next
         if pausing:
@@ -212,6 +219,7 @@ class HealthyRole(Role):
         if self._scales:
             self._scales.capture(self._rounds)
         numbers = self._state.numbers() | {"progress": release.progress()}
+        numbers["lag_is_silent"] = self._lag.is_silent
         self._snapshots.start(numbers, partial(self._snapshot_done, iteration))
         if pausing:
             generation.wait(lambda: False)

@@ -189,6 +189,25 @@ def slow_down_datasets(seconds):
     GPTDataset.__init__ = slow_build
 
 
+def slow_down_the_mirror():
+    """A second copy is sent only when the next snapshot has been kept waiting for it."""
+    from megatron_ntp.rank.generation import Generation
+    from megatron_ntp.snapshots.store import MirrorClient
+
+    write, wait, is_awaited = MirrorClient.write, Generation.wait_for_commit, threading.Event()
+
+    def slow_write(self, *args, **kwargs):
+        started = time.monotonic()
+        while not is_awaited.wait(0.01) and self._connection.fileno() >= 0:
+            pass
+        is_awaited.clear()
+        time.sleep(0.15 + min(time.monotonic() - started, 1))
+        write(self, *args, **kwargs)
+
+    MirrorClient.write = slow_write
+    Generation.wait_for_commit = lambda *args: is_awaited.set() or wait(*args)
+
+
 def add_optimizer_state():
     import megatron.core.optimizer as optimizers
 
@@ -265,6 +284,8 @@ if "wrong_gradient" in PROBE:
     sabotage_gradient(*PROBE["wrong_gradient"])
 if "dataset_seconds" in PROBE:
     slow_down_datasets(PROBE["dataset_seconds"])
+if PROBE.get("slow_mirror"):
+    slow_down_the_mirror()
 if PROBE.get("third_moment"):
     add_optimizer_state()
 if PROBE.get("learned_activation"):

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import signal
 import statistics
 from collections import Counter
@@ -273,6 +274,16 @@ def test_parameters_that_a_restore_left_stale_are_caught(jobs, skip, message):
     assert job.wait() == [1]
     assert message in job.stderr.splitlines()[-1]
     assert column(job, "iteration") == [1, 2]
+
+
+def test_a_slow_mirror_is_named_once_whichever_rank_is_first(jobs):
+    """The first rank is lost before it has seen enough, and the next one after it has spoken."""
+    spec = Spec(tp=1, dp=3, steps=29, flags="--global-batch-size 6")
+    faults = [{"do": "device", "ranks": [rank], "step": step} for rank, step in [(0, 2), (1, 16)]]
+    job = jobs.run(spec, nodes=3, probe={"slow_mirror": True, "faults": faults})
+    assert blamed(job) == [0, 1]
+    (advised,) = re.findall(r"With --ntp-snapshot-interval (\d+) .* GB/s", job.stderr)
+    assert int(advised) > 1
 
 
 def flip_a_byte_in_each_snapshot(agent_pid):
