@@ -13,7 +13,6 @@ from megatron_ntp.coordinator.machine import Coordinator
 from megatron_ntp.coordinator.roster import Roster
 from megatron_ntp.coordinator.states import Gathering
 from megatron_ntp.layout.job import JobSpec
-from megatron_ntp.layout.placement import Layout, place
 from megatron_ntp.protocol import messages as m
 from megatron_ntp.protocol import wire
 
@@ -67,11 +66,6 @@ class SimulatedJob:
     def last_begin(self) -> m.Begin:
         return next(order for order in reversed(self.sent) if isinstance(order, m.Begin))
 
-    def layout_as_a_rank_sees_it(self) -> Layout:
-        layout = place(self.last_begin.topology, set(self.last_begin.mirror.missing))
-        assert layout
-        return layout
-
     def end_step(self, iteration: int, generation: int) -> None:
         self.tell(m.StepEnded(generation, m.Step(iteration, 1.0, 1.0, iteration, 1, self.now, 0.0)))
 
@@ -90,7 +84,7 @@ class SimulatedJob:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--agents", type=int, nargs="+", default=[128, 512, 2048])
-    print(" ranks agents  new layout, CPU s (coordinator + one rank)  messages a step, per agent")
+    print(" ranks agents  new layout, CPU s  messages a step, per agent")
     for agents in parser.parse_args().agents:
         job = SimulatedJob(agents, tp=8, pp=16)
         job.gather()
@@ -99,12 +93,9 @@ def main() -> None:
         per_step, started = job.messages - before, time.process_time()
         job.kill(5)
         job.gather()
-        agreed = time.process_time()
-        assert job.layout_as_a_rank_sees_it() == job.coordinator.layout
-        print(
-            f"{8 * agents:6} {agents:6} {agreed - started:18.3f} + "
-            f"{time.process_time() - agreed:.3f} {per_step:32}, {per_step / agents:.2f}"
-        )
+        seconds = time.process_time() - started
+        assert job.last_begin.mirror.layout == job.coordinator.layout
+        print(f"{8 * agents:6} {agents:6} {seconds:18.3f} {per_step:16}, {per_step / agents:.2f}")
 
 
 if __name__ == "__main__":

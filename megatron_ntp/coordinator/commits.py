@@ -1,7 +1,7 @@
 """Which snapshot the job can go back to, and so which steps count."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable
 
 from megatron_ntp.layout.mirror import Mirror
 from megatron_ntp.protocol.messages import Step
@@ -51,6 +51,7 @@ class Commits:
             if mirror and agent not in mirror.wiped:
                 mirror.wiped.append(agent)
 
-    def forget_unless_whole(self, owners_agents: Sequence[int]) -> None:
-        if self.committed and not all(map(self.committed.holders, owners_agents)):
+    def forget_unless_whole(self, agent_of: Callable[[int], int]) -> None:
+        owners = self.committed.layout.healthy_ranks if self.committed else []
+        if self.committed and not all(map(self.committed.holders, set(map(agent_of, owners)))):
             self.committed = None

@@ -266,13 +266,13 @@ class Coordinator:
             return self._fail("no rank got as far as training")
         if self.topology is None:
             self.topology = self.roster.topology(self._last_ready.job, self.config)
-        layout = place(self.topology, self._unavailable())
+        layout = place(self.topology, self._unavailable(), self.layout)
         if verdict.respawned and not (layout and layout.has_nominal_shape(self.topology)):
             state.waiting = set(verdict.respawned)
             return self.watchdog.starting_processes()
         if layout is None and self.marks.benched:
             self.marks.benched = set()  # there is nowhere else to replay the step
-            layout = place(self.topology, self._unavailable())
+            layout = place(self.topology, self._unavailable(), self.layout)
         if layout is None:
             missing = ", ".join(map(str, sorted(self._unavailable())))
             return self._fail(f"no replica can run without ranks {missing}")
@@ -293,10 +293,9 @@ class Coordinator:
                 missing_ranks=self._missing,
                 gpus=[roster.gpus.get(rank) for rank in range(roster.world_size)],
             )
-        if commits.committed and (then := place(topology, set(commits.committed.missing))):
-            commits.forget_unless_whole([roster.agent_of(rank) for rank in then.healthy_ranks])
+        commits.forget_unless_whole(roster.agent_of)
         buddies = choose_buddies(roster.live_hosts(), roster.size)
-        mirror = Mirror(self.generation, self._missing, buddies)
+        mirror = Mirror(self.generation, layout, buddies)
         self.layout, self.state = layout, Running(unfinished=set(layout.healthy_ranks))
         commits.begin_generation(mirror, owners=len(self.state.unfinished))
         self.watchdog.generation_began(ready.collective_timeout)
@@ -315,7 +314,7 @@ class Coordinator:
         unavailable = self._unavailable()
         if self.topology is None or unavailable == set(self._missing):
             return False
-        return place(self.topology, unavailable) != self.layout
+        return place(self.topology, unavailable, self.layout) != self.layout
 
     def _take_down(self, ranks: Iterable[int]) -> None:
         ranks = set(ranks)

@@ -6,7 +6,6 @@ from dataclasses import replace
 from megatron_ntp.coordinator.blame import Incident
 from megatron_ntp.coordinator.machine import Coordinator
 from megatron_ntp.layout.mirror import Key
-from megatron_ntp.layout.placement import place
 from megatron_ntp.protocol import messages as m
 
 
@@ -60,7 +59,7 @@ def take_over(
         order = max(orders, key=lambda each: each.generation)
         successor.has_trained |= order.has_trained
         successor.topology = order.topology
-        successor.layout = place(order.topology, set(order.mirror.missing))
+        successor.layout = order.mirror.layout
         known = {agent: address for agent, address in enumerate(order.agents) if address}
         roster.addresses = known | roster.addresses
     # A snapshot is overwritten only after a later commit is seen, so the latest seen is whole.

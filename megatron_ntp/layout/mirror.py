@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from megatron_ntp.layout.placement import Layout
+
 
 class Key(NamedTuple):
     """Names one rank's snapshot in an agent's store."""
@@ -19,8 +21,7 @@ class Mirror:
     """Where one generation's snapshots are kept."""
 
     generation: int
-    missing: list[int]
-    """The ranks that the generation's layout lacked."""
+    layout: Layout
     buddies: list[int | None]
     """For each agent, the agent that holds the second copy of its ranks' snapshots."""
     wiped: list[int] = field(default_factory=list)

@@ -55,6 +55,8 @@ class Layout:
     """Pipelines in each healthy team."""
     degraded_sizes: tuple[int, ...]
     """Pipelines in each degraded team."""
+    slots: tuple[tuple[int, ...], ...]
+    """For each healthy pipeline, where in `tp_sizes` its TP groups are."""
 
     @property
     def healthy_teams(self) -> list[Team]:
@@ -101,13 +103,15 @@ def ranks_in_stage(replicas: Sequence[Replica], stage: int) -> list[int]:
 class _Groups:
     """The live members of each TP group, as ranks move between groups of one domain."""
 
-    def __init__(self, topology: Topology, missing: Collection[int]) -> None:
+    def __init__(self, topology: Topology, taken: Collection[int], settled: set[int]) -> None:
+        """`taken` ranks cannot be used, and `settled` groups need none."""
         self.topology = topology
         self.members = [
-            [rank for rank in self._launched(group) if rank not in missing]
+            [rank for rank in self._launched(group) if rank not in taken]
             for group in range(topology.pp * topology.dp)
         ]
-        self._order = [list(stage) for stage in batched(range(len(self.members)), topology.dp)]
+        stages = batched(range(len(self.members)), topology.dp)
+        self._order = [[group for group in stage if group not in settled] for stage in stages]
 
     def _launched(self, group: int) -> range:
         return range(group * self.topology.tp, (group + 1) * self.topology.tp)
@@ -171,18 +175,29 @@ def _healthy_shape(topology: Topology, degrees: Sequence[int]) -> tuple[int, int
     return None
 
 
-def place(topology: Topology, missing: Collection[int]) -> Layout | None:
-    """The best layout without the `missing` ranks, or None if the model cannot run."""
-    groups = _Groups(topology, missing)
-    spares = [r for r in range(topology.nominal_size, topology.world_size) if r not in missing]
+type _Kept = dict[tuple[int, ...], Replica]
+"""Whole teams' pipelines, by their slots."""
+
+
+def _arrange(topology: Topology, missing: Collection[int], kept: _Kept) -> Layout | None:
+    settled = {group for slots in kept for group in slots}
+    taken = {*missing, *(rank for replica in kept.values() for group in replica for rank in group)}
+    groups = _Groups(topology, taken, settled)
+    # A rank that returns to a group which is whole without it is a spare.
+    spares = [rank for group in sorted(settled) for rank in groups.members[group]]
+    spares += [r for r in range(topology.nominal_size, topology.world_size) if r not in taken]
     for stage in range(topology.pp):
         for group in groups.stage(stage):
             groups.top_up(group, spares)
         for group in reversed(groups.stage(stage)):
             groups.relocate(group, spares)
-        groups.make_one_team_whole(stage)
+        if not kept:
+            groups.make_one_team_whole(stage)
 
-    pipelines = list(zip(*map(groups.stage, range(topology.pp)), strict=True))
+    for slots, replica in kept.items():
+        for group, members in zip(slots, replica, strict=True):
+            groups.members[group] = list(members)
+    pipelines = [*kept, *zip(*map(groups.stage, range(topology.pp)), strict=True)]
     degrees = []
     # Context peers exchange keys and values head by head, so they share one degree.
     for peers in batched(pipelines, topology.cp):
@@ -192,19 +207,57 @@ def place(topology: Topology, missing: Collection[int]) -> Layout | None:
         return None
     healthy_degree, team_size = shape
 
-    healthy: list[Replica] = []
+    healthy: list[_Kept] = []
     degraded: list[list[Replica]] = []
     tp_sizes = [0] * len(groups.members)
     for indices in batched(range(topology.dp), team_size):
-        team = []
+        team = {}
         for index in indices:
             if degree := min(degrees[index], healthy_degree):
-                team.append(tuple(tuple(groups.members[g][:degree]) for g in pipelines[index]))
-                for group in pipelines[index]:
+                slots = pipelines[index]
+                team[slots] = tuple(tuple(groups.members[group][:degree]) for group in slots)
+                for group in slots:
                     tp_sizes[group] = degree
         if all(degrees[index] >= healthy_degree for index in indices):
-            healthy += team
+            healthy.append(team)
         elif team:
-            degraded.append(team)
-    replicas = tuple(replica for team in degraded for replica in team)
-    return Layout(tuple(healthy), replicas, tuple(tp_sizes), team_size, tuple(map(len, degraded)))
+            degraded.append(list(team.values()))
+    if kept:  # so that a job that has regrown has the rank numbers with which it was launched
+        healthy.sort(key=min)
+    return Layout(
+        healthy=tuple(replica for team in healthy for replica in team.values()),
+        degraded=tuple(replica for team in degraded for replica in team),
+        tp_sizes=tuple(tp_sizes),
+        team=team_size,
+        degraded_sizes=tuple(map(len, degraded)),
+        slots=tuple(slots for team in healthy for slots in team),
+    )
+
+
+def _untouched(layout: Layout, missing: set[int]) -> _Kept:
+    teams = zip(batched(layout.slots, layout.team), layout.healthy_teams, strict=True)
+    return {
+        slots: replica
+        for team_slots, team in teams
+        if missing.isdisjoint(world_of(team))
+        for slots, replica in zip(team_slots, team, strict=True)
+    }
+
+
+def place(
+    topology: Topology, missing: Collection[int], previous: Layout | None = None
+) -> Layout | None:
+    """The best layout without the `missing` ranks, or None if the model cannot run.
+
+    The healthy teams of `previous` keep their ranks, unless breaking them up puts more to work.
+    """
+    missing = set(missing)
+    best = _arrange(topology, missing, kept={})
+    if not (best and previous and previous.has_nominal_shape(topology)):
+        return best
+    gentle = _arrange(topology, missing, _untouched(previous, missing))
+    if not gentle or sum(gentle.tp_sizes) < sum(best.tp_sizes):
+        gentle = best
+    is_as_good = sum(previous.tp_sizes) >= sum(gentle.tp_sizes)
+    is_as_good &= len(previous.healthy) >= len(gentle.healthy)
+    return previous if is_as_good and missing.isdisjoint(previous.active_ranks) else gentle

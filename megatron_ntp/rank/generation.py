@@ -11,8 +11,7 @@ import torch.distributed as dist
 from megatron_ntp import device
 from megatron_ntp.compat.abort import Aborter
 from megatron_ntp.compat.groups import standalone_group
-from megatron_ntp.layout.mirror import Mirror
-from megatron_ntp.layout.placement import Layout, place, ranks_in_stage, world_of
+from megatron_ntp.layout.placement import ranks_in_stage, world_of
 from megatron_ntp.protocol.link import Link
 from megatron_ntp.protocol.messages import AgentAddress, Begin, Commit, StoreOpened
 from megatron_ntp.snapshots.store import MirrorClient
@@ -27,7 +26,7 @@ class Generation:
         self.snapshot_interval = snapshot_interval
         self.number, self.has_trained = order.generation, order.has_trained
         self.topology, self.mirror, self.resume = order.topology, order.mirror, order.resume
-        self.layout = self.layout_of(self.mirror)
+        self.layout = order.mirror.layout
         self._agents = order.agents
         self.link, self._token = link, token
         self.cleanup = ExitStack()
@@ -55,11 +54,6 @@ class Generation:
     @property
     def group_rank(self) -> int:
         return self._reshard_ranks.index(self.link.rank)
-
-    def layout_of(self, mirror: Mirror) -> Layout:
-        layout = place(self.topology, set(mirror.missing))
-        assert layout
-        return layout
 
     def agent_of(self, rank: int) -> int:
         return rank * len(self._agents) // self.topology.world_size

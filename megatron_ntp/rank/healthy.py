@@ -107,7 +107,7 @@ class HealthyRole(Role):
 
     def _restore(self, mirror: Mirror) -> None:
         generation = self.generation
-        writers = ranks_in_stage(generation.layout_of(mirror).healthy, generation.stage)
+        writers = ranks_in_stage(mirror.layout.healthy, generation.stage)
         reader = SnapshotReader(
             mirror, writers, generation.agent_of, cache(generation.connect_mirror)
         )

@@ -12,7 +12,6 @@ from megatron_ntp.coordinator import succession
 from megatron_ntp.coordinator.roster import Roster
 from megatron_ntp.events.journal import last_step_after
 from megatron_ntp.layout.mirror import Key
-from megatron_ntp.layout.placement import place
 from megatron_ntp.protocol import messages as m
 
 STARTING = -1
@@ -111,7 +110,7 @@ class Cluster(SimulatedJob):
         agent = self.agents[number]
         if not (order := agent.memory.order) or order.generation != agent.memory.generation:
             return
-        layout, generation = place(order.topology, set(order.mirror.missing)), order.generation
+        layout, generation = order.mirror.layout, order.generation
         owners = [rank for rank in layout.healthy_ranks if self.roster.agent_of(rank) == number]
         if not (owners and all(self._can_train(rank, order) for rank in layout.active_ranks)):
             return

@@ -219,6 +219,45 @@ def test_the_ladder(options, missing, tp_sizes):
     assert place(topology, missing).tp_sizes == tp_sizes
 
 
+def test_a_loss_pairs_no_healthy_pipeline_anew():
+    topology = Topology(tp=8, pp=2, dp=4)
+    launched = place(topology, [])
+    shrunk = place(topology, [0], launched)
+    assert shrunk.healthy == launched.healthy[1:]
+    assert shrunk.tp_sizes == (7, 8, 8, 8, 7, 8, 8, 8)
+    assert place(topology, [], shrunk) == launched
+
+
+def test_a_rank_whose_place_a_spare_has_taken_returns_as_a_spare():
+    topology = Topology(tp=2, pp=1, dp=2, spares=1)
+    patched = place(topology, [1], place(topology, []))
+    assert place(topology, [], patched) == patched
+    assert place(topology, [2], patched).healthy == (((0, 4),), ((3, 1),))
+
+
+@given(st.data(), st.sampled_from([1, 2, 4]), st.integers(1, 3), st.sampled_from([1, 2]))
+def test_teams_keep_their_ranks_as_others_come_and_go_at_no_cost_in_gpus(data, tp, pp, team):
+    dp, spares = team * data.draw(st.integers(2, 4)), data.draw(st.integers(0, 3))
+    ranks, domain = range(tp * pp * dp + spares), tp * data.draw(st.sampled_from([1, 2, 100]))
+    domains = [rank // domain for rank in ranks]
+    topology = Topology(tp=tp, pp=pp, dp=dp, team=team, spares=spares, domains=domains)
+    missing, before = set(), place(topology, [])
+    for rank in data.draw(st.lists(st.sampled_from(ranks), max_size=8)):
+        missing ^= {rank}
+        fresh, layout = place(topology, missing), place(topology, missing, before)
+        if fresh is None:
+            assert layout is None
+            return
+        active = layout.active_ranks
+        assert len(active) == len(set(active)) == sum(layout.tp_sizes) >= sum(fresh.tp_sizes)
+        assert not missing & set(active)
+        assert all(len({domains[r] for r in g}) == 1 for p in layout.healthy for g in p)
+        untouched = {each for each in before.healthy_teams if not missing & set(world_of(each))}
+        if not untouched <= set(layout.healthy_teams):
+            assert layout == fresh and (spares or missing - {rank})
+        before = layout
+
+
 @pytest.mark.parametrize(
     ("options", "missing", "healthy", "degraded"),
     [

@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from megatron_ntp.layout.mirror import Key
-from megatron_ntp.layout.placement import place
 from megatron_ntp.protocol import messages as m
 
 AGENTS, TP = 4, 2
@@ -100,11 +99,11 @@ class CheckedCluster(Cluster):
     def _check_begin(self, order):
         earlier = [each.memory.order for each in self.agents.values() if each.memory.order]
         assert all(each.generation < order.generation for each in earlier)
-        active = place(order.topology, set(order.mirror.missing)).active_ranks
+        active = order.mirror.layout.active_ranks
         assert all(self.processes_beside(rank).get(rank) == order.generation for rank in active)
         assert not self.to_drain & set(active)
         if resume := order.resume:
-            for rank in place(order.topology, set(resume.missing)).healthy_ranks:
+            for rank in resume.layout.healthy_ranks:
                 holders = resume.holders(self.roster.agent_of(rank))
                 key = Key(resume.generation, rank, resume.slot)
                 assert {self.agents[each].store.get(key) for each in holders} == {resume.iteration}
