@@ -74,6 +74,18 @@ def check_gradients(chunks: Sequence[Any]) -> None:
             group.check_grads(True, False)
 
 
+def remove_hooks(chunks: Sequence[Any]) -> None:
+    """Leave the modules fit for another DDP. Any tensor of an old graph keeps its nodes alive."""
+    stop_gathering_parameters(chunks)
+    for node in (node for chunk in chunks for node in chunk.grad_accs):
+        # DDP drops its handles, but each handle leads to all of a node's hooks.
+        with node.register_hook(print) as handle:
+            hooks = handle.hooks_dict_ref()
+        for key, hook in list(hooks.items()):
+            if getattr(hook, "__module__", "").startswith("megatron.core.distributed"):
+                del hooks[key]
+
+
 def dismantle(chunks: Sequence[Any]) -> None:
     """Autograd's C++ nodes hold DDP's hooks, which hold DDP: a cycle that Python cannot see."""
     for chunk in chunks:

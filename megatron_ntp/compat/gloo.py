@@ -56,7 +56,7 @@ def make_waits_abortable() -> None:
     def wait(work: Any, *args: Any, **kwargs: Any) -> Any:
         if (aborter := Aborter.current) is None:
             return stock(work, *args, **kwargs)
-        if not (args or kwargs or aborter.aborted or work in untimed):
+        if not (args or kwargs or aborter.is_cut or work in untimed):
             try:
                 return stock(work, _SHORT_WAIT)
             except RuntimeError:

@@ -8,7 +8,8 @@ import torch
 import torch.distributed as dist
 
 from megatron_ntp import device
-from megatron_ntp.compat import gloo, nccl, nccl2
+from megatron_ntp.compat import gloo, nccl, nccl2, ride_out
+from megatron_ntp.compat.abort import Aborter
 
 type Messages = Mapping[int, torch.Tensor]
 """By peer."""
@@ -18,6 +19,12 @@ def make_abortable() -> None:
     """Route this process's communication through the current `Aborter`."""
     gloo.make_set_up_abortable()
     nccl.make_abortable() if device.has_gpu() else gloo.make_waits_abortable()
+    ride_out.install()
+
+
+def is_cut() -> bool:
+    """If so, what has come through a group that joins teams is garbage."""
+    return Aborter.current is not None and Aborter.current.is_cut
 
 
 def standalone_group(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:

@@ -67,7 +67,7 @@ class _Guard:
             try:
                 return call()
             finally:
-                if aborter.aborted:
+                if aborter.has_ended(group):
                     group.abort()  # the fault's abort may have come before the communicator
 
         return aborter.wait_in_any_thread(use)

@@ -24,7 +24,7 @@ NEEDED = {
     "megatron.core.datasets.gpt_dataset": "GPTDataset GPTDatasetConfig MockGPTDataset",
     "megatron.core.distributed:DistributedDataParallel": (
         "bucket_groups buffers ddp_config disable_forward_pre_hook dp_cp_group "
-        "expert_parallel_bucket_groups expert_parallel_buffers finish_grad_sync no_sync "
+        "expert_parallel_bucket_groups expert_parallel_buffers finish_grad_sync grad_accs no_sync "
         "remove_forward_pre_hook_handles start_param_sync tp_group zero_grad_buffer"
     ),
     "megatron.core.distributed.param_and_grad_buffer:_ParamAndGradBucket": (
@@ -87,7 +87,8 @@ NEEDED = {
     "megatron.training.argument_utils": "gpt_config_from_args pretrain_cfg_container_from_args",
     "megatron.training.arguments": "add_megatron_arguments parse_args",
     "megatron.training.async_utils": (
-        "_async_calls_queue maybe_finalize_async_save reset_persistent_async_worker"
+        "_async_calls_queue is_empty_async_queue maybe_finalize_async_save "
+        "reset_persistent_async_worker"
     ),
     "megatron.training.checkpointing": "get_checkpoint_tracker_filename",
     "megatron.training.config:PretrainConfigContainer": (
@@ -95,7 +96,8 @@ NEEDED = {
     ),
     "megatron.training.dist_signal_handler:DistributedSignalHandler": "_signal_received",
     "megatron.training.global_vars": (
-        "_GLOBAL_ARGS _GLOBAL_TIMERS _GLOBAL_TOKENIZER get_signal_handler get_tensorboard_writer "
+        "_GLOBAL_ARGS _GLOBAL_TENSORBOARD_WRITER _GLOBAL_TIMERS _GLOBAL_TOKENIZER "
+        "_GLOBAL_WANDB_WRITER get_signal_handler get_tensorboard_writer "
         "get_tokenizer get_wandb_writer set_args"
     ),
     "megatron.training.initialize": "_set_random_seed",

@@ -39,6 +39,8 @@ _PATCHES = {
         "finalize_model_grads": "model num_tokens",
         "evaluate": "",
         "save_checkpoint_and_time": "iteration",
+        "maybe_finalize_async_save": "",
+        "get_model": "model_provider_func",
     },
     "megatron.training.arguments": {"validate_args": "args defaults"},
     "megatron.training.global_vars": {"_build_tokenizer": ""},
@@ -51,6 +53,7 @@ _PATCHES = {
         "initialize_model_parallel": "tensor_model_parallel_size",
         "RankGenerator": "tp ep dp pp cp",
     },
+    "megatron.core.rerun_state_machine:RerunStateMachine": {"validate_result": "self"},
     "megatron.core.models.gpt.gpt_layer_specs": {"get_gpt_layer_local_submodules": ""},
     "megatron.core.datasets.blended_megatron_dataset_builder:BlendedMegatronDatasetBuilder": {
         "build": "self"
@@ -59,6 +62,7 @@ _PATCHES = {
 # Their handlers only skip or mend what these do, so a Megatron that lacks them needs no patch.
 _OPTIONAL_PATCHES = {
     _TRAINING: {"set_jit_fusion_options": "", "warmup_training_kernels": ""},
+    "megatron.training.models.dist_utils": {"build_virtual_pipeline_stages": "build_model_func"},
     "megatron.core.datasets.utils": {"compile_helpers": ""},
     "megatron.core.optimizer.distrib_optimizer:DistributedOptimizer": {
         "_set_main_param_and_optimizer_states": "self"

@@ -4,13 +4,15 @@ Options and progress have been moving from `args` to the run config and `TrainSt
 of timers, writers and the tokenizer from the parser, by way of the script, into `pretrain`.
 """
 
+import io
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from megatron.core import num_microbatches_calculator
 from megatron.core.transformer.moe.moe_logging import destroy_moe_metrics_tracker
-from megatron.training import get_args, global_vars, initialize, training
+from megatron.training import async_utils, get_args, global_vars, initialize, training
 
 from megatron_ntp.compat import async_saves, offers, patches
 from megatron_ntp.compat.older_loop import LOOP
@@ -131,12 +133,27 @@ def enter(args: Any, cfg: Any) -> None:
     register_config(cfg)
 
 
-def leave() -> None:
-    """Drop Megatron's global state, with the parts that its own clean-up misses."""
+def has_pending_save() -> bool:
+    return bool(get_args().async_save) and not async_utils.is_empty_async_queue()
+
+
+def _close_writers() -> None:
     if writer := global_vars.get_tensorboard_writer():
         writer.close()
     if wandb := global_vars.get_wandb_writer():
         wandb.finish()
+    global_vars._GLOBAL_TENSORBOARD_WRITER = global_vars._GLOBAL_WANDB_WRITER = None
+
+
+def silence() -> None:
+    """Log nothing more until Megatron's loop is left."""
+    _close_writers()
+    sys.stdout = io.StringIO()
+
+
+def leave() -> None:
+    """Drop Megatron's global state, with the parts that its own clean-up misses."""
+    _close_writers()
     training.destroy_global_state()
     destroy_moe_metrics_tracker()
     LOOP.progress.clear()

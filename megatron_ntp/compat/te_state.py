@@ -15,6 +15,16 @@ def prepare_scales(layer: Any, recipe: Any) -> None:
     layer.init_fp8_meta_tensors(recipe)
 
 
+def forget_scales(model: Any) -> None:
+    """Make layers start fp8 anew, as they have places in the global buffers that `reset` drops."""
+    for layer in (module for module in model.modules() if hasattr(module, "fp8_meta")):
+        for key in list(layer.fp8_meta):
+            if key.startswith(("scaling_", "buffer_index", "global_fp8_buffer")):
+                del layer.fp8_meta[key]
+        layer.fp8_meta["fp8_group"] = None
+        layer.fp8_initialized = layer.fp8_meta_tensors_initialized = False
+
+
 def reset() -> None:
     """Forget a generation's layers and process groups."""
     if (distributed := _loaded("distributed")) is None:

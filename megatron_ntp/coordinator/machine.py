@@ -10,11 +10,12 @@ from msgspec.structs import asdict
 from megatron_ntp.config import NtpConfig
 from megatron_ntp.coordinator.blame import Incident, Judge
 from megatron_ntp.coordinator.commits import Commits
+from megatron_ntp.coordinator.halts import Halts
 from megatron_ntp.coordinator.roster import Roster
 from megatron_ntp.coordinator.states import Ended, Gathering, Running, State
 from megatron_ntp.coordinator.watchdog import Watchdog
 from megatron_ntp.layout.mirror import Mirror, choose_buddies
-from megatron_ntp.layout.placement import Layout, Topology, place
+from megatron_ntp.layout.placement import Layout, Topology, place, world_of
 from megatron_ntp.protocol import messages as m
 
 
@@ -36,11 +37,14 @@ class Coordinator:
         self.state: State = Gathering(Incident(clock(), planned=True), roster.up)
         self.topology: Topology | None = None
         self.layout: Layout | None = None
-        self.generation = 0
+        self.generation = self.layout_generation = 0
         self.has_trained = False
         self._last_ready: m.Ready | None = None
         self._missing: list[int] = []
+        self._layout_suits: set[int] = set()
+        """The unavailable ranks for which the layout was last found to be the best."""
         self._idle_since: float | None = None
+        self._began, self._kept_ranks = 0.0, 0
 
     def adopt(self, marks: m.Marks) -> None:
         self.marks, self._shared_marks = marks, copy.deepcopy(marks)
@@ -63,6 +67,9 @@ class Coordinator:
                     self.roster.returning.add(rank)
             case m.Ready():
                 self._on_ready(report)
+            case m.Halting(rank, generation, passed):
+                if generation == self.generation and (halts := self._halts):
+                    self._tell_teams(halts, halts.hear(rank, passed))
             case m.Died(rank, cause, began, crashed):
                 self._lose([rank], cause, began, crashed)
             case m.Trouble():
@@ -94,7 +101,10 @@ class Coordinator:
             return
         match self.state:
             case Running():
-                self.interrupt(began=self.watchdog.last_progress)
+                self.gather(Incident(self.watchdog.last_progress), may_halt=False)
+            case Gathering(halts=Halts()):
+                self.state.halts = None
+                self._stop(may_halt=False)
             case Gathering(incident, waiting):
                 incident.stuck |= waiting
                 self._take_down(waiting)
@@ -156,6 +166,9 @@ class Coordinator:
             self._log("returned", ranks=[rank])
         if isinstance(self.state, Gathering):
             self.state.waiting.discard(rank)
+            self.state.kits[rank] = ready.kit
+            if ready.kit is None:
+                self._give_up_halting([rank])
             self._begin_when_gathered()
 
     def _on_trouble(self, trouble: m.Trouble) -> None:
@@ -169,6 +182,8 @@ class Coordinator:
             self._fail(trouble.text, trouble.details, 2 if kind == "user" else 1)
         elif not (isinstance(state, Gathering) and state.incident.could_have_caused(kind)):
             self.interrupt(self.clock()).troubles.append(trouble)
+            if kind != "communication":  # which a shared group has, and the rank rides out
+                self._give_up_halting([rank])
             if kind == "mirror":
                 self.commits.committed = None
             if kind == "device":
@@ -195,7 +210,11 @@ class Coordinator:
                 tp_sizes=self.layout.tp_sizes,
                 missing_ranks=self._missing,
                 seconds=self.clock() - self._idle_since,
-                **asdict(restored),
+                source=restored.source,
+                bytes_moved=restored.bytes_moved,
+                rung="local" if self._kept_ranks else "rebuild",
+                kept_ranks=self._kept_ranks,
+                phases={"stop": self._began - self._idle_since} | restored.phases,
             )
         self._idle_since = None
 
@@ -234,16 +253,34 @@ class Coordinator:
 
     def interrupt(self, began: float) -> Incident:
         if isinstance(self.state, Running):
-            self.gather(Incident(began))
+            self.gather(Incident(began), may_halt=self.config.enabled)
         assert isinstance(self.state, Gathering)
         return self.state.incident
 
-    def gather(self, incident: Incident) -> None:
-        self.state = Gathering(incident, self.roster.up)
+    def gather(self, incident: Incident, may_halt: bool) -> None:
+        halts = Halts(self.layout) if may_halt and self.layout else None
+        self.state = Gathering(incident, self.roster.up, halts)
         self.generation += 1
         self._idle_since = self._idle_since or self.clock()
-        self.watchdog.stopping()
-        self._send(None, m.Stop(self.generation))
+        self._stop(may_halt=halts is not None)
+        self._give_up_halting(self.roster.down)
+
+    def _stop(self, may_halt: bool) -> None:
+        self.watchdog.stopping(may_halt)
+        self._send(None, m.Stop(self.generation, may_halt))
+
+    @property
+    def _halts(self) -> Halts | None:
+        return self.state.halts if isinstance(self.state, Gathering) else None
+
+    def _give_up_halting(self, ranks: Iterable[int]) -> None:
+        if halts := self._halts:
+            self._tell_teams(halts, halts.give_up(ranks))
+
+    def _tell_teams(self, halts: Halts, teams: Iterable[int]) -> None:
+        for agent in {self.roster.agent_of(rank) for team in teams for rank in halts.teams[team]}:
+            gates = halts.gates_for(self.roster.ranks_of(agent))
+            self._send(agent, m.HaltAt(self.generation, gates))
 
     def _fail(self, cause: str, details: str = "", code: int = 1) -> None:
         self.state = Ended(code)
@@ -254,6 +291,7 @@ class Coordinator:
         if not isinstance(state := self.state, Gathering) or state.waiting:
             return
         incident, state.incident = state.incident, Incident(self.clock(), planned=True)
+        state.halts = None
         verdict = self._judge.decide(incident, self.layout)
         if verdict.fatal:
             return self._fail(verdict.fatal.text, verdict.fatal.details)
@@ -276,9 +314,11 @@ class Coordinator:
         if layout is None:
             missing = ", ".join(map(str, sorted(self._unavailable())))
             return self._fail(f"no replica can run without ranks {missing}")
-        self._begin(self.topology, layout, self._last_ready)
+        self._begin(self.topology, layout, self._last_ready, state.kits)
 
-    def _begin(self, topology: Topology, layout: Layout, ready: m.Ready) -> None:
+    def _begin(
+        self, topology: Topology, layout: Layout, ready: m.Ready, kits: dict[int, int | None]
+    ) -> None:
         roster, commits = self.roster, self.commits
         self._missing = sorted(self._unavailable())
         if self.layout is None and commits.committed is None:
@@ -296,14 +336,27 @@ class Coordinator:
         commits.forget_unless_whole(roster.agent_of)
         buddies = choose_buddies(roster.live_hosts(), roster.size)
         mirror = Mirror(self.generation, layout, buddies)
+        # Without a snapshot, the weights may have to come from the model's initialisation.
+        keeping = self._teams_with_kits(layout, kits) if commits.committed else []
+        self._kept_ranks = len(keeping) * len(world_of(layout.healthy_teams[0]))
         self.layout, self.state = layout, Running(unfinished=set(layout.healthy_ranks))
+        self.layout_generation, self._began = self.generation, self.clock()
+        self._layout_suits = set(self._missing)
         commits.begin_generation(mirror, owners=len(self.state.unfinished))
         self.watchdog.generation_began(ready.collective_timeout)
         agents = [roster.addresses.get(agent) for agent in range(roster.size)]
         order = m.Begin(
-            self.generation, topology, agents, mirror, commits.committed, self.has_trained
+            self.generation, topology, agents, mirror, commits.committed, self.has_trained, keeping
         )
         self._send(None, order)
+
+    def _teams_with_kits(self, layout: Layout, kits: dict[int, int | None]) -> list[int]:
+        before = set(self.layout.healthy_teams) if self.layout else set()
+        return [
+            number
+            for number, team in enumerate(layout.healthy_teams)
+            if team in before and {kits.get(r) for r in world_of(team)} == {self.layout_generation}
+        ]
 
     # Membership.
 
@@ -312,9 +365,12 @@ class Coordinator:
 
     def _wants_another_layout(self) -> bool:
         unavailable = self._unavailable()
-        if self.topology is None or unavailable == set(self._missing):
+        if self.topology is None or unavailable == self._layout_suits:
             return False
-        return place(self.topology, unavailable, self.layout) != self.layout
+        if place(self.topology, unavailable, self.layout) != self.layout:
+            return True
+        self._layout_suits = unavailable
+        return False
 
     def _take_down(self, ranks: Iterable[int]) -> None:
         ranks = set(ranks)
@@ -322,6 +378,7 @@ class Coordinator:
         self.roster.returning -= ranks
         if isinstance(self.state, Gathering):
             self.state.waiting -= ranks
+            self._give_up_halting(ranks)
 
     def _retire_drained(self, ranks: Iterable[int]) -> None:
         self._command(m.Retire, ranks := list(ranks))

@@ -5,9 +5,10 @@
 Either leads to `Ended`, which is final.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from megatron_ntp.coordinator.blame import Incident
+from megatron_ntp.coordinator.halts import Halts
 
 
 @dataclass
@@ -16,6 +17,9 @@ class Gathering:
 
     incident: Incident
     waiting: set[int]
+    halts: Halts | None = None
+    """While healthy teams may halt by themselves."""
+    kits: dict[int, int | None] = field(default_factory=dict)
 
 
 @dataclass

@@ -59,7 +59,7 @@ def take_over(
         order = max(orders, key=lambda each: each.generation)
         successor.has_trained |= order.has_trained
         successor.topology = order.topology
-        successor.layout = order.mirror.layout
+        successor.layout, successor.layout_generation = order.mirror.layout, order.generation
         known = {agent: address for agent, address in enumerate(order.agents) if address}
         roster.addresses = known | roster.addresses
     # A snapshot is overwritten only after a later commit is seen, so the latest seen is whole.
@@ -69,6 +69,6 @@ def take_over(
             joined_in = memories[agent].joined_in if agent in memories else None
             if joined_in is None or joined_in > commits.committed.generation:
                 commits.lose_agent(agent)
-    successor.gather(Incident(successor.clock(), planned=True))
+    successor.gather(Incident(successor.clock(), planned=True), may_halt=True)
     for agent in set(range(roster.size)) - memories.keys():
         successor.lose_agent(agent, successor.clock())

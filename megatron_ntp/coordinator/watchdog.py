@@ -30,8 +30,9 @@ class Watchdog:
     def starting_processes(self) -> None:
         self._allow(RESPAWN_SECONDS)
 
-    def stopping(self) -> None:
-        self._allow(stop_seconds(self._hang_timeout))
+    def stopping(self, may_halt: bool) -> None:
+        """A team that halts may first have to end its step."""
+        self._allow(stop_seconds(self._hang_timeout) + 2 * may_halt * (self._slowest_step or 0.0))
 
     def generation_began(self, collective_timeout: float) -> None:
         self._collective_timeout, self._slowest_step = collective_timeout, None

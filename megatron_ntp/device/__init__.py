@@ -146,6 +146,11 @@ def unpin(tensor: torch.Tensor) -> None:
         torch.cuda.cudart().cudaHostUnregister(tensor.data_ptr())
 
 
+def synchronize() -> None:
+    if has_gpu():
+        torch.cuda.synchronize()
+
+
 def release_cached_memory() -> None:
     if has_gpu():
         torch.cuda.empty_cache()

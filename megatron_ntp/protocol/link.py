@@ -12,6 +12,7 @@ from megatron_ntp.protocol.messages import (
     Begin,
     Commit,
     Exit,
+    HaltAt,
     Hello,
     RankToAgent,
     Stop,
@@ -23,7 +24,7 @@ class Link:
     def __init__(self, path: str, rank: int) -> None:
         self.rank = rank
         self.on_stop: Callable[[], None] = lambda: None
-        """Called from the link's thread when the generation, or the job, ends."""
+        """Called from the link's thread with each piece of news of a generation's end."""
         self._latest: dict[type, Any] = {}
         self._changed = threading.Condition()
         self._sending = threading.Lock()
@@ -58,13 +59,18 @@ class Link:
         with self._changed:
             self._changed.wait_for(condition, timeout)
 
+    def wake(self) -> None:
+        """Have waiters look at their conditions, as after a message."""
+        with self._changed:
+            self._changed.notify_all()
+
     def _listen(self) -> None:
         try:
             for message in map(wire.AGENT_TO_RANK.decode, self._socket.makefile("rb")):
                 with self._changed:
                     self._latest[type(message)] = message
                     self._changed.notify_all()
-                if isinstance(message, Stop | Exit):
+                if isinstance(message, Stop | HaltAt | Exit):
                     threading.Thread(target=self.on_stop, name="ntp-abort", daemon=True).start()
         finally:
             os._exit(1)  # without its agent, a rank is no longer a member of the job

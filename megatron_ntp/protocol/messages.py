@@ -76,6 +76,8 @@ class Step(Struct):
 class Restored(Struct):
     source: Literal["peers", "checkpoint"] | None
     bytes_moved: int
+    phases: dict[str, float] = {}
+    """Seconds, from the generation's beginning."""
 
 
 class GpuPower(Struct):
@@ -102,6 +104,16 @@ class Ready(Message):
     collective_timeout: float
     gpu: str | None
     domain: str | None
+    kit: int | None = None
+    """The generation whose modules and team's groups it still has."""
+
+
+class Halting(Message):
+    """The rank has heard of the stop for this generation, with so many gates behind it."""
+
+    rank: int
+    generation: int
+    passed: int
 
 
 type TroubleKind = Literal["user", "mirror", "memory", "device", "nan", "communication", "error"]
@@ -222,6 +234,14 @@ class Stop(Message):
     """Leave the running generation, and get ready for this one."""
 
     generation: int
+    may_halt: bool = False
+    """Healthy teams may halt at a gate. Otherwise every rank aborts at once."""
+
+
+class HaltAt(Message):
+    generation: int
+    gates: dict[int, int | None]
+    """For an agent's teams, how many gates to pass. None has the team abort."""
 
 
 class Begin(Message):
@@ -231,6 +251,8 @@ class Begin(Message):
     mirror: Mirror
     resume: Mirror | None
     has_trained: bool
+    keeping: list[int] = []
+    """The teams that go on with their kits."""
 
 
 class Commit(Message):
@@ -409,9 +431,9 @@ class Denied(Message):
 # Who sends what.
 
 type StepReport = StepStarted | StepEnded | Mirrored | Saved | Evaluated | Finished
-type RankReport = Ready | Trouble | Sick | StoreOpened | StepReport
+type RankReport = Ready | Halting | Trouble | Sick | StoreOpened | StepReport
 type Report = RankReport | Started | Died | ExitSignal | Terminate
-type Announcement = Stop | Begin | Commit | Exit | StoreOpened | ExitSignal
+type Announcement = Stop | HaltAt | Begin | Commit | Exit | StoreOpened | ExitSignal
 type Order = Announcement | Evict | Respawn | Retire | Remember
 
 type RankToAgent = RankReport | Hello | VisibleGpus | DrillFired | Silent

@@ -15,6 +15,7 @@ from megatron.training import get_args
 from megatron_ntp.compat import release
 from megatron_ntp.compat.features import packs_sequences
 from megatron_ntp.compat.patches import handles
+from megatron_ntp.errors import GenerationAborted
 from megatron_ntp.layout.groups import RaggedRanks
 from megatron_ntp.layout.shards import StageShards
 from megatron_ntp.model.gpt import UnevenGPTModel
@@ -78,7 +79,6 @@ class DegradedRole(Role):
         self, stock: Callable[..., Any], *args: Any, **kwargs: Any
     ) -> Any:
         built, generation = stock(*args, **kwargs), self.generation
-        self.free_after_abort(built[0])
         self.fire_recovery_drill()
         generation.publish(f"shares{generation.link.rank}", shares_of(built[0]))
         release.set_progress(progress := generation.fetch("progress"))
@@ -126,6 +126,8 @@ class DegradedRole(Role):
         release.note_iteration(iteration)
         if self.drills.any_in(self._step):
             generation.wait_for_commit(iteration - iteration % generation.snapshot_interval)
+            if generation.is_over:
+                raise GenerationAborted
         self.drills.fire("param-sync", self._step)
         share, cp = self.dealer.share(nominal_microbatches, self._step), generation.topology.cp
         if not config.calculate_per_token_loss:

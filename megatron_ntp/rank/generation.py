@@ -1,9 +1,11 @@
 """One rank's place in one layout: its role, its world, and how it reaches the others."""
 
 import json
+import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch.distributed as dist
@@ -11,6 +13,7 @@ import torch.distributed as dist
 from megatron_ntp import device
 from megatron_ntp.compat.abort import Aborter
 from megatron_ntp.compat.groups import standalone_group
+from megatron_ntp.errors import GenerationAborted
 from megatron_ntp.layout.placement import ranks_in_stage, world_of
 from megatron_ntp.protocol.link import Link
 from megatron_ntp.protocol.messages import AgentAddress, Begin, Commit, StoreOpened
@@ -23,7 +26,9 @@ _CONNECT_TIMEOUT = timedelta(seconds=60)
 
 class Generation:
     def __init__(self, order: Begin, link: Link, token: str, snapshot_interval: int) -> None:
-        self.snapshot_interval = snapshot_interval
+        self.snapshot_interval, self._phase_began = snapshot_interval, time.monotonic()
+        self.phases: dict[str, float] = {}
+        """The seconds that it took to get to the first step."""
         self.number, self.has_trained = order.generation, order.has_trained
         self.topology, self.mirror, self.resume = order.topology, order.mirror, order.resume
         self.layout = order.mirror.layout
@@ -48,12 +53,22 @@ class Generation:
         self.is_degraded = self.team >= len(self.layout.healthy_teams)
         self.is_first_group = (self.team, member) == (0, 0)
         """Of the healthy TP groups in this stage."""
-        self.world = world_of(teams[self.team] if self.is_degraded else self.layout.healthy)
+        self.team_ranks = world_of(teams[self.team])
+        self.keeps_kit = self.is_active and self.team in order.keeping
+        self.world = self.team_ranks if self.is_degraded else self.layout.healthy_ranks
         self._reshard_ranks = ranks_in_stage(self.layout.healthy + self.layout.degraded, self.stage)
+
+    @property
+    def is_over(self) -> bool:
+        return self.link.is_over(self.number)
 
     @property
     def group_rank(self) -> int:
         return self._reshard_ranks.index(self.link.rank)
+
+    def end_phase(self, name: str) -> None:
+        began, self._phase_began = self._phase_began, time.monotonic()
+        self.phases[name] = self._phase_began - began
 
     def agent_of(self, rank: int) -> int:
         return rank * len(self._agents) // self.topology.world_size
@@ -69,21 +84,23 @@ class Generation:
 
         def is_due() -> bool:
             nonlocal found
-            return bool(found := condition()) or self.link.is_over(self.number)
+            return bool(found := condition()) or self.is_over
 
         self.link.wait(is_due)
-        if self.link.is_over(self.number):
-            self.aborter.aborted = True
-        self.aborter.check()
+        if self.is_over:
+            raise GenerationAborted
         assert found
         return found
 
-    def wait_for_commit(self, iteration: int) -> Commit:
+    def wait_for_commit(self, iteration: int) -> Commit | None:
+        """None if the generation ends before."""
+
         def commit() -> Commit | None:
             latest = self.link.latest_in(self.number, Commit)
             return latest if latest and latest.iteration >= iteration else None
 
-        return self.wait(commit)
+        self.link.wait(lambda: commit() or self.is_over)
+        return None if self.is_over else commit()
 
     def form_world(self, aborter: Aborter, timeout: timedelta) -> None:
         """The first healthy rank serves the store. If it dies, the generation is over anyway."""
@@ -107,6 +124,29 @@ class Generation:
             world_size=len(self.world),
             timeout=timeout,
         )
+
+    def form_team_store(self) -> Any:
+        """Served by the team's first rank, so that it lasts as long as the team does."""
+        leader, name = self.team_ranks[0], f"team{self.team}"
+        address = self.address_of(self.agent_of(leader)).address
+
+        def serve() -> Any:
+            store = dist.TCPStore(address, 0, is_master=True, wait_for_workers=False)
+            self.publish(name, store.port)
+            # Accepted later, a teammate's connection could be taken for a shared group's.
+            store.wait([f"came{rank}" for rank in self.team_ranks[1:]], _NO_TIMEOUT)
+            return store
+
+        def join(port: int) -> Any:
+            store = dist.TCPStore(address, port, timeout=_CONNECT_TIMEOUT)
+            store.set(f"came{self.link.rank}", "")
+            return store
+
+        meet = serve if self.link.rank == leader else partial(join, self.fetch(name))
+        with self.aborter.connecting_team():
+            store = self.aborter.connect(meet)
+        store.set_timeout(_NO_TIMEOUT)
+        return store
 
     def form_reshard_group(self) -> Any:
         store = dist.PrefixStore(f"reshard{self.stage}", self._store)

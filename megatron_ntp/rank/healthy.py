@@ -27,6 +27,7 @@ from megatron_ntp.rank import checkpoints
 from megatron_ntp.rank.data import Dealer
 from megatron_ntp.rank.drills import Drills
 from megatron_ntp.rank.generation import Generation
+from megatron_ntp.rank.halt import Halt
 from megatron_ntp.rank.role import Role
 from megatron_ntp.rank.vitals import Vitals
 from megatron_ntp.reshard import losses, shards
@@ -49,6 +50,7 @@ class HealthyRole(Role):
         dealer: Dealer,
         drills: Drills,
         vitals: Vitals,
+        halt: Halt,
         config: NtpConfig,
         launched: float,
         report_error: Callable[[BaseException], None],
@@ -57,6 +59,7 @@ class HealthyRole(Role):
         """`expert_loads` outlives the generation."""
         super().__init__(generation, dealer, drills, vitals)
         self._config, self._launched, self._report_error = config, launched, report_error
+        self._halt = halt
         self._reshard: HealthyEnd | None = None
         self._expert_loads = expert_loads
         self._weighed: Share | None = None
@@ -79,10 +82,10 @@ class HealthyRole(Role):
     def setup_model_and_optimizer(
         self, stock: Callable[..., Any], *args: Any, **kwargs: Any
     ) -> Any:
+        self.generation.end_phase("groups")
         if self.generation.group_rank == 0:
             self.generation.publish(f"loads{self.generation.stage}", self._expert_loads)
         model, optimizer, scheduler = stock(*args, **kwargs)
-        self.free_after_abort(model)
         for chunk in model:
             audit(unwrap_model(chunk))
         self._state = TrainingState(model, optimizer, scheduler)
@@ -92,6 +95,7 @@ class HealthyRole(Role):
             self._scales.capture(get_num_microbatches())  # a checkpoint's, if one was loaded
             self._state.buffers.append(self._scales.table)
         self._open_mirror(optimizer)
+        self.generation.end_phase("model")
         self.fire_recovery_drill()
         if self.generation.resume:
             self._restore(self.generation.resume)
@@ -103,6 +107,7 @@ class HealthyRole(Role):
             stage = parallel_state.get_amax_reduction_group(with_context_parallel=True)
             dist.all_reduce(self._scales.table, dist.ReduceOp.MAX, stage)
             self._scales.apply(self._rounds)
+        self.generation.end_phase("restore")
         return model, optimizer, scheduler
 
     def _restore(self, mirror: Mirror) -> None:
@@ -132,8 +137,12 @@ class HealthyRole(Role):
         *args: Any,
         **kwargs: Any,
     ) -> Any:
+        self.generation.end_phase("data")
         if self.generation.layout.degraded:
             self._open_reshard_group(model)
+        self.generation.end_phase("join")
+        if self._restored:
+            self._restored.phases = self.generation.phases
         return stock(forward_step, model, optimizer, *args, **kwargs)
 
     def _open_reshard_group(self, model: Any) -> None:
@@ -149,6 +158,7 @@ class HealthyRole(Role):
             for tp_rank, rank in enumerate(group)
         ]
         self._reshard = HealthyEnd(generation.form_reshard_group(), model, self._shards, degraded)
+        generation.cleanup.callback(self._reshard.close)
         if self._scales:
             self._reshard.largest(self._scales.table)
         self.start_measuring(model, self._reshard)
@@ -185,12 +195,12 @@ class HealthyRole(Role):
         **kwargs: Any,
     ) -> Any:
         generation, iteration = self.generation, release.iteration()
-        generation.aborter.check()
         self.vitals.between_steps()
         if self._last_snapshot is None or iteration % self._config.snapshot_interval == 0:
             self._snapshot(iteration)
             if self.drills.any_in(iteration + 1):
                 generation.wait_for_commit(iteration)  # so that a drill always costs the same
+        self._halt.gate()
         if dist.get_rank() == len(generation.world) - 1:
             generation.link.send(StepStarted(generation.number, iteration + 1, self._restored))
         self._restored = None
@@ -201,6 +211,7 @@ class HealthyRole(Role):
         measures = is_due and get_args().num_experts
         with measuring_loads(model, self._expert_loads) if measures else nullcontext():
             result = stock(forward_step, data, model, *args, **kwargs)
+            self._halt.gate()
         if generation.link.latest(ExitSignal):
             release.request_exit()
         return result
@@ -211,10 +222,12 @@ class HealthyRole(Role):
             # This one overwrites the one before the last, which is needed until then.
             with self._lag.waiting():
                 commit = generation.wait_for_commit(self._last_snapshot)
+            if not commit:
+                return
             _write_scalars(commit.scalars, iteration)
             pausing = commit.pause_next
         if pausing:
-            async_utils.maybe_finalize_async_save(blocking=True)
+            self._halt.publish_save(async_utils.maybe_finalize_async_save, blocking=True)
         self._last_snapshot = iteration
         if self._scales:
             self._scales.capture(self._rounds)
@@ -222,11 +235,11 @@ class HealthyRole(Role):
         numbers["lag_is_silent"] = self._lag.is_silent
         self._snapshots.start(numbers, partial(self._snapshot_done, iteration))
         if pausing:
-            generation.wait(lambda: False)
+            generation.link.wait(lambda: generation.is_over)
 
     def _snapshot_done(self, iteration: int, error: BaseException | None) -> None:
         generation = self.generation
-        if generation.aborter.aborted:
+        if generation.aborter.is_cut:
             return  # the GPU's state cannot be trusted after an abort
         if error:
             self._report_error(error)
@@ -243,8 +256,10 @@ class HealthyRole(Role):
         nominal, step = kwargs["num_microbatches"], release.iteration() + 1
         share = self.dealer.share(nominal, None if kwargs["forward_only"] else step)
         kwargs["num_microbatches"] = share.rounds
+        if self.generation.topology.pp == 1:  # a pipeline's stages are at different microbatches
+            kwargs["forward_step_func"] = self._halt.gated(kwargs["forward_step_func"])
         if kwargs["forward_only"]:
-            return schedule(**kwargs)
+            return self._halt.gated(schedule)(**kwargs)
         self._rounds = share.rounds
         cp, is_dealt = self.generation.topology.cp, not self.dealer.is_stock
         if is_dealt and share != self._weighed and not get_args().calculate_per_token_loss:
@@ -253,6 +268,7 @@ class HealthyRole(Role):
         if self._reshard:
             kwargs["forward_step_func"] = self.pace.timed(kwargs["forward_step_func"])
         reports = schedule(**kwargs)
+        self._halt.gate()
         if reports and any(pair.numel() != 2 for pair in reports[0].values()):
             raise UserError(
                 "NTP needs the loss function to report [sum, count] pairs, as pretrain_gpt.py's "

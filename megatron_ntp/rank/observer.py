@@ -26,14 +26,18 @@ def _main_loss(losses: dict[str, Any] | None) -> float | None:
 class Observer:
     """A handler of patches, on ranks that run Megatron's training loop."""
 
-    def __init__(self, link: Link, generation: int, drills: Drills, rejects_nan: bool) -> None:
+    def __init__(
+        self, link: Link, generation: int, drills: Drills, rejects_nan: Callable[[], bool]
+    ) -> None:
         self._link, self._generation, self._drills = link, generation, drills
         self._rejects_nan = rejects_nan
         self._step = 0
 
     def _report(self, report: StepEnded | Saved | Evaluated) -> None:
         # The last rank is in the last pipeline stage, which has the loss.
-        if dist.get_rank() == dist.get_world_size() - 1:
+        if dist.get_rank() == dist.get_world_size() - 1 and not self._link.is_over(
+            self._generation
+        ):
             self._link.send(report)
 
     @handles("train_step")
@@ -49,7 +53,7 @@ class Observer:
         if is_exiting:
             return result
         norm = None if norm is None else float(norm)
-        if self._rejects_nan and not skipped and not math.isfinite(norm or 0.0):
+        if not skipped and not math.isfinite(norm or 0.0) and self._rejects_nan():
             raise NotFinite(f"found NaN or Inf in the gradient norm of step {self._step}")
         step = Step(
             iteration=self._step,

@@ -39,7 +39,9 @@ class Pace:
         if self._steps % PERIOD == TIMED_STEPS:
             # The loaders have drawn ahead under the present deal, at most a step for each batch.
             ahead = _BATCHES_PREFETCHED_BY_A_WORKER * get_args().num_workers
-            self._dealer.revise(step + ahead + 1, self._slowest_in_each_team())
+            seconds = self._slowest_in_each_team()
+            if all(each > 0 for each in seconds):  # after a cut, some are missing or NaN
+                self._dealer.revise(step + ahead + 1, seconds)
         self._steps += 1
 
     def _slowest_in_each_team(self) -> list[float]:

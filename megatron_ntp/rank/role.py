@@ -7,7 +7,7 @@ from megatron.core.num_microbatches_calculator import get_num_microbatches
 from megatron.core.utils import unwrap_model
 from megatron.training import get_args
 
-from megatron_ntp.compat import ddp, release
+from megatron_ntp.compat import release
 from megatron_ntp.compat.patches import handles
 from megatron_ntp.layout.shards import StageShards
 from megatron_ntp.model.fp8 import has_delayed_scaling
@@ -55,12 +55,6 @@ class Role:
 
     def rounds_in_next_step(self) -> int:
         return self.dealer.share(get_num_microbatches(), release.iteration() + 1).rounds
-
-    def free_after_abort(self, chunks: list[Any]) -> None:
-        @self.generation.cleanup.callback
-        def free() -> None:
-            if self.generation.aborter.aborted:
-                ddp.dismantle(chunks)
 
     def start_measuring(self, chunks: list[Any], reshard: ReshardGroup) -> None:
         """What both ends of a reshard group measure, and then combine over it."""

@@ -30,10 +30,12 @@ from megatron_ntp.rank.datasets import Datasets
 from megatron_ntp.rank.degraded import DegradedRole
 from megatron_ntp.rank.drills import Drills
 from megatron_ntp.rank.generation import Generation
+from megatron_ntp.rank.halt import Halt, Halted
 from megatron_ntp.rank.healthy import HealthyRole
+from megatron_ntp.rank.kit import Kit
 from megatron_ntp.rank.observer import Observer
 from megatron_ntp.rank.states import Life, RankState
-from megatron_ntp.rank.teardown import release_frames, tear_down
+from megatron_ntp.rank.teardown import discard, release_frames, tear_down
 from megatron_ntp.rank.trouble import trouble_report
 from megatron_ntp.rank.vitals import Vitals
 
@@ -72,16 +74,17 @@ class Supervisor:
         self._tokenizer: Any = None
         self._world_size = int(os.environ["WORLD_SIZE"])
         self._stdout: TextIO = sys.stdout
-        self._generation_number = -1
+        self._kit = Kit()
+        self._running: tuple[int, Halt] | None = None
         self._vitals: Vitals | None = None
         self.life = Life()
         self.iteration = 0
-        link.on_stop = self._abort_if_over
+        link.on_stop = self._stop_if_over
 
-    def _abort_if_over(self) -> None:
-        aborter, is_training = Aborter.current, self.life.state is RankState.TRAINING
-        if aborter and is_training and self._link.is_over(self._generation_number):
-            aborter.abort()
+    def _stop_if_over(self) -> None:
+        running, is_training = self._running, self.life.state is RankState.TRAINING
+        if running and is_training and self._link.is_over(running[0]):
+            running[1].hear_of_stop()
 
     @patches.handles("PretrainConfigContainer.get_model_world_size")
     def get_model_world_size(self, stock: Callable[..., int], cfg: Any) -> int:
@@ -132,7 +135,7 @@ class Supervisor:
 
         if not self._config.enabled:
             join()
-            with patches.handled_by(Observer(self._link, 0, self._drills, rejects_nan=False)):
+            with patches.handled_by(Observer(self._link, 0, self._drills, lambda: False)):
                 return run()
         if dist.is_initialized():
             raise UserError(
@@ -147,7 +150,7 @@ class Supervisor:
             release.leave()
             while not self._run_generation(generation, args, cfg, run):
                 del generation
-                tear_down(self._aborter, args)
+                tear_down(self._aborter, self._kit, args)
                 generation = join()
 
     def _join(
@@ -161,7 +164,8 @@ class Supervisor:
                 warm_up()
             number = link.generation
             self.life.enter(RankState.READY)
-            link.send(Ready(link.rank, number, job, collective_timeout, device.uuid(), domain))
+            gpu, kit = device.uuid(), self._kit.parked_in
+            link.send(Ready(link.rank, number, job, collective_timeout, gpu, domain, kit))
             if generation := self._await_place_in(number):
                 return generation
             self.life.enter(RankState.IDLE)
@@ -173,6 +177,8 @@ class Supervisor:
         if not (order := link.latest_in(number, Begin)):
             return None
         generation = Generation(order, link, self._token, self._config.snapshot_interval)
+        if not generation.keeps_kit:
+            discard(self._kit)
         return generation if generation.is_active and not link.is_over(number) else None
 
     def _sit_out(self, number: int, warm_up: Callable[[], None] | None) -> None:
@@ -189,14 +195,15 @@ class Supervisor:
     ) -> bool:
         """Whether the job has finished. If not, the generation has been aborted."""
         link, planned_exit = self._link, None
-        self._generation_number = generation.number
+        Aborter.current = self._aborter = Aborter(self._kit.groups.connections)
+        halt = Halt(link, self._aborter, generation.number, generation.team)
+        self._running, self._kit.parked_in = (generation.number, halt), None
         self.life.enter(RankState.TRAINING)
-        Aborter.current = self._aborter = Aborter()
         # Clean-up comes after the abort: before it, freeing GPU memory could wait on a dead peer.
         with generation.cleanup as stack:
             try:
-                self._abort_if_over()
-                self._enter(generation, args, cfg, stack)
+                self._stop_if_over()
+                self._enter(generation, halt, args, cfg, stack)
                 planned_exit = _until_planned_exit(run)
                 self.life.enter(RankState.FINISHED)
                 link.send(Finished(link.rank, generation.number, self.iteration))
@@ -204,11 +211,15 @@ class Supervisor:
                 if not isinstance(error, GenerationAborted):
                     self._report_error(error)
                 release_frames(error)
+                if isinstance(error, Halted):
+                    self._park(generation.number)
             link.wait(lambda: link.is_over(generation.number))
             end = link.latest(Exit)
             if not (end and end.code == 0 and self.life.state is RankState.FINISHED):
-                self._aborter.abort()
+                if self._kit.parked_in is None:
+                    self._aborter.abort()
                 self.life.enter(RankState.LEAVING)
+                self._running = None
                 if end:
                     raise GenerationAborted
                 return False
@@ -217,9 +228,19 @@ class Supervisor:
             raise planned_exit
         return True
 
+    def _park(self, generation: int) -> None:
+        """What this rank has queued ends, unless a teammate fails, and then an abort ends it."""
+        self._aborter.cut()
+        try:
+            device.synchronize()
+            if not self._aborter.aborted:
+                self._kit.park(generation)
+        except Exception as error:
+            self._report_error(error)
+
     def _report_error(self, error: BaseException) -> None:
         # An abort leaves garbage, so what follows it is only its echo, unless the device is lost.
-        report, is_echo = trouble_report(error, self._link.rank), self._aborter.aborted
+        report, is_echo = trouble_report(error, self._link.rank), self._aborter.is_cut
         is_hearsay = isinstance(error, CheckpointException) and report.kind == "communication"
         if (report.kind == "nan" or is_hearsay) and not is_echo:
             time.sleep(_SETTLE_SECONDS)
@@ -228,7 +249,9 @@ class Supervisor:
         if report.kind == "device":
             self._link.wait(lambda: False)  # the context is lost; the agent ends this process
 
-    def _enter(self, generation: Generation, args: Any, cfg: Any, stack: ExitStack) -> None:
+    def _enter(
+        self, generation: Generation, halt: Halt, args: Any, cfg: Any, stack: ExitStack
+    ) -> None:
         # On 0.20, a script with its own model provider has no model config.
         transformer = cfg.model.transformer if cfg.model else args
         sections = cfg.checkpoint, cfg.logger, cfg.optimizer, cfg.scheduler, cfg.train
@@ -236,6 +259,7 @@ class Supervisor:
         if generation.is_degraded or generation.resume:
             stack.enter_context(redirect_stdout(stack.enter_context(open(os.devnull, "w"))))  # noqa: SIM115
         generation.form_world(self._aborter, timedelta(minutes=args.distributed_timeout_minutes))
+        self._kit.enter(generation, self._aborter, stack)
         args.rank, args.world_size = dist.get_rank(), dist.get_world_size()
         if generation.is_degraded:
             features.set_degraded_options(args, *sections)
@@ -268,13 +292,15 @@ class Supervisor:
         if generation.is_degraded:
             handlers.append(DegradedRole(generation, dealer, self._drills, self._vitals))
         else:
-            handlers.append(Observer(self._link, generation.number, self._drills, rejects_nan=True))
+            observer = Observer(self._link, generation.number, self._drills, halt.is_no_garbage)
+            handlers += [observer, halt]
             handlers.append(
                 HealthyRole(
                     generation,
                     dealer,
                     self._drills,
                     self._vitals,
+                    halt,
                     self._config,
                     self._launched,
                     self._report_error,

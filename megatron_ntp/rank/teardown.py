@@ -1,7 +1,6 @@
-"""Frees everything of a generation before the next one builds its own."""
+"""Frees what a generation held, before the next one builds its own."""
 
 import gc
-import threading
 import traceback
 from typing import Any
 
@@ -10,6 +9,8 @@ import torch
 from megatron_ntp import device
 from megatron_ntp.compat import features, release
 from megatron_ntp.compat.abort import Aborter
+from megatron_ntp.compat.team_groups import let_go
+from megatron_ntp.rank.kit import Kit
 
 _MOST_COLLECTIONS = 5
 
@@ -24,18 +25,30 @@ def release_frames(error: BaseException | None) -> None:
         error = error.__context__
 
 
-def tear_down(aborter: Aborter, args: Any) -> None:
+def tear_down(aborter: Aborter, kit: Kit, args: Any) -> None:
+    """The kit goes too, unless it has been parked and its groups are sound."""
+    kit.leave()
     groups: list[Any] = aborter.close()
     Aborter.current = None
+    if aborter.aborted:
+        groups += kit.release()
     features.reset_global_state(args)
     release.leave()
     # A backward pass that was cut short leaves tasks queued, which hold the model until the next.
     torch.zeros((), requires_grad=True).clone().backward()
+    _free(groups)
+
+
+def discard(kit: Kit) -> None:
+    if kit.parked_in is not None:
+        _free(kit.release())
+
+
+def _free(groups: list[Any]) -> None:
     gc.enable()
     # Cycles that pass through autograd's C++ nodes come loose one collection after another.
     for _ in range(_MOST_COLLECTIONS):
         if not gc.collect():
             break
     device.release_cached_memory()
-    # A gloo group's destructor waits for operations in flight, which may take until their timeout.
-    threading.Thread(target=groups.clear, name="ntp-reaper", daemon=True).start()
+    let_go(groups)

@@ -81,6 +81,7 @@ class ReshardGroup:
         self._balancing: Any = None
         self._ready: set[str] = set()
         self._parameters_posted = self._gradients_posted = len(runs)
+        self._hooks: list[Any] = []
         if self._overlaps_forward:
             self._follow_forward(chunks)
 
@@ -122,8 +123,14 @@ class ReshardGroup:
             own = [self._round_of[self._names[p]] for p in module.parameters(recurse=False)]
             # A healthy rank only paces its sends by these hooks, so one for each round will do.
             if own and not (self._IS_HEALTHY and min(own) in hooked):
-                module.register_forward_pre_hook(partial(self._need_parameters, last - min(own)))
+                hook = partial(self._need_parameters, last - min(own))
+                self._hooks.append(module.register_forward_pre_hook(hook))
                 hooked.add(min(own))
+
+    def close(self) -> None:
+        """The modules may outlive this group."""
+        for hook in self._hooks:
+            hook.remove()
 
     def _begin_step(self) -> None:
         self._ready.clear()
@@ -154,7 +161,7 @@ class ReshardGroup:
         if self._balancing is not None:
             self._balancing.wait()
             self._balancing = None
-            if self._balance.item():
+            if self._balance.item() and not groups.is_cut():
                 raise RuntimeError("a degraded rank's parameters are not the healthy ranks'")
 
     def total(self, tensor: torch.Tensor) -> torch.Tensor:

@@ -1,0 +1,95 @@
+"""Takes a rank's model out of one generation's DDP and groups, and hands it to the next."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core.utils import unwrap_model
+
+from megatron_ntp.compat import ddp, routers, te_state
+from megatron_ntp.compat.patches import handles
+from megatron_ntp.compat.team_groups import Purpose
+
+_PACKAGES_WITH_GROUPS = ("megatron", "transformer_engine")
+
+
+def _places_of_groups(holder: Any, seen: set[int]) -> Iterator[tuple[Any, Any]]:
+    """Each container below `holder` that has a process group, with its key."""
+    if id(holder) in seen:
+        return
+    seen.add(id(holder))
+    if isinstance(holder, dict | list | tuple):
+        for key, value in holder.items() if isinstance(holder, dict) else enumerate(holder):
+            if isinstance(value, dist.ProcessGroup):
+                yield holder, key
+            else:
+                yield from _places_of_groups(value, seen)
+    elif isinstance(holder, torch.nn.Module) or (
+        type(holder).__module__.startswith(_PACKAGES_WITH_GROUPS) and hasattr(holder, "__dict__")
+    ):
+        yield from _places_of_groups(vars(holder), seen)
+
+
+class KeptModules:
+    """Remembers what the script's builder returned, and as what."""
+
+    def __init__(self) -> None:
+        self._models: list[Any] = []
+        self._as_built: list[tuple[dict[str, Any], dict[str, Any]]] = []
+        """Attributes that training adds to, each with a copy."""
+        self._group_places: list[tuple[Any, Any, Purpose]] = []
+        self._waiting: list[Any] = []
+
+    @handles("get_model", "build_virtual_pipeline_stages")
+    def build(
+        self, stock: Callable[..., Any], builder: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        @functools.wraps(builder)
+        def build_or_reuse(*args: Any, **kwargs: Any) -> Any:
+            if self._waiting:
+                return self._waiting.pop(0)
+            self._note(model := builder(*args, **kwargs))
+            return model
+
+        self._put_back_attributes()
+        return stock(build_or_reuse, *args, **kwargs)
+
+    def _note(self, model: Any) -> None:
+        self._models.append(model)
+        attributes: list[Any] = [vars(model.config), *map(vars, model.parameters())]
+        self._as_built += [(each, dict(each)) for each in attributes]
+
+    def _put_back_attributes(self) -> None:
+        for attributes, as_built in self._as_built:
+            attributes.clear()
+            attributes.update(as_built)
+
+    def detach(self, chunks: Sequence[Any], groups: Mapping[Purpose, Any]) -> bool:
+        """Whether the next generation can use the model. `chunks` are its parts, in DDP."""
+        if list(map(unwrap_model, chunks)) != self._models:
+            return False
+        ddp.remove_hooks(chunks)
+        self._put_back_attributes()
+        for model in self._models:
+            model.zero_grad()
+            te_state.forget_scales(model)
+        for counts in routers.token_counts(self._models):
+            counts.zero_()
+        purposes = {group: purpose for purpose, group in groups.items()}
+        places = list(_places_of_groups(self._models, set()))
+        if any(isinstance(at, tuple) or at[key] not in purposes for at, key in places):
+            return False  # the script has made a group, which only its builder can make again
+        self._group_places = [(at, key, purposes[at[key]]) for at, key in places]
+        for at, key in places:
+            at[key] = None
+        return True
+
+    def attach(self, groups: Mapping[Purpose, Any]) -> None:
+        for at, key, purpose in self._group_places:
+            at[key] = groups[purpose]
+        for module in (module for model in self._models for module in model.modules()):
+            if getattr(module, "cp_global_ranks", None):  # TE's attention; ranks are renumbered
+                module.cp_global_ranks = dist.get_process_group_ranks(module.cp_group)
+        self._group_places, self._waiting = [], list(self._models)

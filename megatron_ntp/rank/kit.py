@@ -1,0 +1,54 @@
+"""What a team has built for itself, and can keep through another team's fault."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from megatron_ntp.compat import ddp, patches
+from megatron_ntp.compat.abort import Aborter
+from megatron_ntp.compat.kept_modules import KeptModules
+from megatron_ntp.compat.team_groups import GroupMaker, TeamGroups
+from megatron_ntp.rank.generation import Generation
+
+
+class Kit:
+    """One rank's modules, and its groups of TP, PP, CP and EP."""
+
+    def __init__(self) -> None:
+        self.groups = TeamGroups()
+        self._modules = KeptModules()
+        self._chunks: list[Any] = []
+        self.parked_in: int | None = None
+        """The generation that left it fit for another."""
+
+    def enter(self, generation: Generation, aborter: Aborter, stack: ExitStack) -> None:
+        """Call this once the generation has its world."""
+        self.groups.store = self.groups.store or generation.form_team_store()
+        self._maker = GroupMaker(aborter, self.groups, generation.world, generation.team_ranks)
+        for handler in (self._maker, self._modules, self):
+            stack.enter_context(patches.handled_by(handler))
+
+    @patches.handles("setup_model_and_optimizer")
+    def set_up(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._modules.attach(self._maker.made)
+        built = stock(*args, **kwargs)
+        self._chunks = built[0]
+        return built
+
+    def park(self, generation: int) -> None:
+        """Call this where the whole team has halted."""
+        if self._modules.detach(self._chunks, self._maker.made):
+            self.parked_in = generation
+
+    def leave(self) -> None:
+        """Let go of all that is the generation's."""
+        ddp.dismantle(self._chunks)
+        self._chunks = []
+        vars(self).pop("_maker", None)
+        self.groups.leave_world()
+
+    def release(self) -> list[Any]:
+        """Let go of the rest. Returns groups, whose destructors may block."""
+        groups = self.groups.release()
+        self.groups, self._modules, self.parked_in = TeamGroups(), KeptModules(), None
+        return groups
