@@ -19,6 +19,7 @@ from megatron.core.optimizer import MegatronOptimizer
 from megatron.core.utils import unwrap_model
 from megatron.training import get_args
 from megatron.training.global_vars import get_run_config, get_train_state
+from torch.utils.weak import WeakIdKeyDictionary
 
 from megatron_ntp.layout.shards import StageShards
 from megatron_ntp.rank import pretrain_gpt
@@ -26,6 +27,7 @@ from megatron_ntp.rank import pretrain_gpt
 PROBE = json.loads(os.environ["PROBE"])
 DIRECTORY = Path(PROBE["directory"])
 RANK = int(os.environ["MEGATRON_NTP_RANK"])
+NUMBERS = WeakIdKeyDictionary()
 TE_BASE = "transformer_engine.pytorch.module.base"
 
 
@@ -50,6 +52,9 @@ def misbehave(step):
             time.sleep(fault.get("after", 0))
             if fault["do"] == "nan":
                 return "nan"
+            if fault["do"] == "wait for peer":  # which takes no part in this group's collective
+                group = parallel_state.get_tensor_and_context_parallel_group()
+                torch.distributed.all_reduce(torch.zeros(1, device="cuda"), group=group)
             if fault["do"] == "sleep":
                 time.sleep(3600)
             raise {
@@ -72,6 +77,23 @@ def record_resources():
         python_threads=threading.active_count(),
         dummy_gradients=len(getattr(sys.modules.get(TE_BASE), "_dummy_wgrads", ())),
     )
+
+
+def record_identities(model):
+    """Each object gets a number of its own, which a new one at the same address would not have."""
+    things = {
+        "modules": list(model.modules()),
+        "parameters": list(model.parameters()),
+        "tp": [parallel_state.get_tensor_model_parallel_group()],
+        "pp": [parallel_state.get_pipeline_model_parallel_group()],
+        "cp": [parallel_state.get_context_parallel_group()],
+        "ep": [parallel_state.get_expert_model_parallel_group()],
+    }
+    numbers = {
+        name: sum(NUMBERS.setdefault(each, time.time_ns()) for each in some)
+        for name, some in things.items()
+    }
+    record("identities", world=torch.distributed.get_world_size(), **numbers)
 
 
 def record_dropout(model):
@@ -119,6 +141,8 @@ def forward_step(data_iterator, model):
         get_run_config().train.exit_duration_in_mins = float(duration.read_text()) / 60
     if not hasattr(model, "was_probed"):
         model.was_probed = True
+        if PROBE.get("identities"):
+            record_identities(unwrap_model(model))
         if PROBE.get("resources"):
             record_resources()
         if PROBE.get("experts") and (loads := getattr(unwrap_model(model), "expert_loads", None)):

@@ -70,11 +70,39 @@ def test_what_a_peers_abort_leaves_neither_benches_a_replica_nor_ends_the_job(jo
 def test_a_rank_whose_abort_never_returns_is_respawned_without_blame(job):
     job.kill(1)
     job.gather(without=[6])
-    job.now += 200
-    job.coordinator.tick()
+    for may_halt in (True, False):  # first its team is told to abort too
+        assert [order for order in job.sent if isinstance(order, m.Stop)][-1].may_halt == may_halt
+        assert not commands(job, m.Respawn)
+        job.now += 200
+        job.coordinator.tick()
     assert logged(job, "fault", "ranks") == [[1]]
     assert commands(job, m.Respawn) == [6]
     assert job.coordinator.layout.tp_sizes == (3, 3, 4)
+
+
+def test_a_team_halts_where_its_foremost_rank_is_and_a_damaged_one_aborts(job):
+    job.kill(1)
+    assert job.sent[-1] == m.HaltAt(1, {0: None})
+    for rank, passed in zip(range(4, 8), [6, 7, 6, 6], strict=True):
+        assert job.sent[-1].gates == {0: None}
+        job.tell(m.Halting(rank, 1, passed))
+    assert job.sent[-1] == m.HaltAt(1, {1: 7})
+    job.kill(5)
+    assert job.sent[-1] == m.HaltAt(1, {1: None})
+
+
+@pytest.mark.parametrize(("kit_of_9", "keeping"), [(0, [0, 1]), (None, [0]), (-1, [0])])
+def test_a_team_keeps_its_kit_only_if_each_rank_has_that_of_the_last_layout(job, kit_of_9, keeping):
+    job.kill(1)
+    for rank in sorted(job.coordinator.state.waiting):
+        job.tell(m.Ready(rank, 1, job.spec, 600, None, None, kit_of_9 if rank == 9 else 0))
+    assert job.last_begin.keeping == keeping
+
+
+def test_a_stall_has_every_rank_abort_at_once(job):
+    job.now += 4000
+    job.coordinator.tick()
+    assert job.sent[-1] == m.Stop(1, may_halt=False)
 
 
 def test_respawned_ranks_are_waited_for_only_until_a_deadline():

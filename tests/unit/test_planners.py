@@ -9,7 +9,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from megatron_ntp.layout import batch, experts, split
-from megatron_ntp.layout.groups import RaggedRanks
+from megatron_ntp.layout.groups import OwnGroups, RaggedRanks
 from megatron_ntp.layout.placement import Topology, place, world_of
 from megatron_ntp.layout.shards import Grid, Owner, ParamInfo, StageShards
 from megatron_ntp.layout.transfers import Holding, shared_boxes, tp_rank_spans
@@ -336,6 +336,20 @@ def test_ragged_groups_are_megatrons_when_they_are_not_ragged(axes):
 
     stock = RankGenerator(tp=3, ep=1, dp=2, pp=2, cp=2, order="tp-cp-ep-dp-pp")
     assert RaggedRanks([3] * 4, cp=2, pp=2).get_ranks(axes) == stock.get_ranks(axes)
+
+
+@pytest.mark.parametrize("order", ["tp-cp-ep-dp-pp", "tp-cp-ep-pp-dp"])
+@pytest.mark.parametrize("sizes", [{"cp": 2, "ep": 1}, {"cp": 1, "ep": 3}])
+def test_a_ranks_own_groups_are_those_of_megatrons_that_it_is_in(order, sizes):
+    from megatron.core.parallel_state import RankGenerator
+
+    stock = RankGenerator(tp=2, dp=3, pp=2, order=order, **sizes)
+    grid = dict(zip(stock.order.split("-"), stock.ordered_size, strict=True))
+    for rank in range(stock.world_size):
+        own = OwnGroups(grid, rank)
+        for axes in ("tp", "cp", "ep", "pp", "dp", "dp-cp", "tp-dp-cp", "tp-pp", "tp-ep"):
+            assert own.get_ranks(axes) == [g for g in stock.get_ranks(axes) if rank in g]
+        assert own.get_ranks("tp-ep-pp") == stock.get_ranks("tp-ep-pp")
 
 
 def test_ragged_groups():

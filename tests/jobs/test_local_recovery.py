@@ -1,0 +1,62 @@
+"""A fault in one team leaves the others their modules and their own process groups."""
+
+from dataclasses import replace
+
+import pytest
+
+from chaos import ask
+from harness import QUICK, Spec, assert_same_curve, blamed, column, layouts, probed, stop
+from jobs import OVERLAPPED
+from test_experts import MOE, SHARED_AND_BIASED
+
+IDENTITIES = {"identities": True}
+KEPT = ("modules", "parameters", "tp", "pp", "cp", "ep")
+PIPELINES = Spec(2, 3, 0, f"{OVERLAPPED} --sequence-parallel --global-batch-size 12", pp=2)
+EXPERTS = Spec(1, 6, 0, f"{MOE} {SHARED_AND_BIASED} {OVERLAPPED} --global-batch-size 12").but(
+    "--expert-model-parallel-size 2"
+)
+
+
+def kits(job, rank):
+    """For each generation in which the rank trained, what it trained with."""
+    records = (record for record in probed(job, "identities") if record["rank"] == rank)
+    return [tuple(record[name] for name in KEPT) for record in records]
+
+
+@pytest.mark.parametrize("on_gpu", [False, True], ids=["gloo", "NCCL"])
+@pytest.mark.parametrize(
+    ("spec", "undamaged"),
+    [(PIPELINES, [2, 3, 4, 5, 8, 9, 10, 11]), (EXPERTS, [2, 3, 4, 5])],
+    ids=["pipelines", "experts"],
+)
+def test_a_kill_from_outside_and_a_regrowth_leave_other_teams_what_they_have(
+    jobs, spec, undamaged, on_gpu
+):
+    spec = replace(spec, on_gpu=on_gpu).open_ended()
+    job = jobs.start(spec, probe=IDENTITIES)
+    job.wait_for_step(2)
+    job.signal_rank(1)
+    job.wait_until(lambda: len(layouts(job)) == 2)
+    assert ask(job, "restore", 1)
+    job.wait_until(lambda: len(layouts(job)) == 3)
+    same_steps = stop(job, spec)
+    assert blamed(job) == [1]
+    for rank in undamaged:
+        first, *later = kits(job, rank)
+        assert later == [first, first]
+    assert len({kit[0] for kit in kits(job, 0)}) == 3
+    assert column(job, "rung", "reconfigured") == ["local"] * 2
+    assert column(job, "kept_ranks", "reconfigured") == [len(undamaged)] * 2
+    assert_same_curve(job, jobs.stock(same_steps))
+
+
+def test_a_team_that_does_not_halt_in_time_is_rebuilt_without_blame(jobs):
+    spec = Spec(2, 3, 4, "--global-batch-size 6")
+    probe = {"faults": [{"do": "wait for peer", "ranks": [2], "step": 3, "once": True}]}
+    job = jobs.run(spec, f"--ntp-inject-fault 1@3:backward {QUICK}", probe=probe | IDENTITIES)
+    assert blamed(job) == [1]
+    assert [len(set(kits(job, rank))) for rank in range(2, 6)] == [2, 2, 1, 1]
+    (event,) = job.events("reconfigured")
+    assert event["phases"]["stop"] > 2
+    assert sum(event["phases"].values()) == pytest.approx(event["seconds"], abs=1)
+    assert_same_curve(job, jobs.stock(spec))
