@@ -54,10 +54,22 @@ def slurm_env(cluster):
     return {"SLURM_CONF": str(cluster / "slurm.conf")}
 
 
+def waiting_sbatch(arguments):
+    """Like `sbatch --wait`, which would sleep up to 32 s between its looks."""
+    script = (
+        'id=$(sbatch --parsable "$@") || exit; '
+        'while [ -n "$(squeue --noheader --states=PD,CF,R --jobs $id)" ]; do sleep 0.3; done; '
+        "scontrol show job $id | grep -q ' ExitCode=0:0'"
+    )
+    return ["bash", "-c", script, "sbatch", *arguments.split()]
+
+
 def sbatch(cluster, run_dir, flags, options=""):
-    options += f" --wait --output={run_dir}/ntp/stderr --open-mode=append"
-    command = f"sbatch {options} configs/tiny.sbatch {run_dir} {FLAGS} --train-iters 5000 {flags}"
-    return Submitted(run_dir / "ntp", command.split(), slurm_env(cluster) | {"RESPAWN_AFTER": "1"})
+    options += f" --output={run_dir}/ntp/stderr --open-mode=append"
+    command = f"{options} configs/tiny.sbatch {run_dir} {FLAGS} --train-iters 5000 {flags}"
+    return Submitted(
+        run_dir / "ntp", waiting_sbatch(command), slurm_env(cluster) | {"RESPAWN_AFTER": "1"}
+    )
 
 
 def power_off(cluster, job, node, rank):
@@ -133,10 +145,10 @@ def test_a_killed_rank_a_killed_node_a_pre_emption_and_a_second_job(cluster, job
     (saved,) = column(job, "iteration", "checkpoint")
 
     last = saved + 2
-    command = f"sbatch --wait --nodes=3 --exclude=n3 --output={tmp_path}/second configs/tiny.sbatch"
+    command = f"--nodes=3 --exclude=n3 --output={tmp_path}/second configs/tiny.sbatch"
     arguments = f"{tmp_path} {FLAGS} --train-iters 5000 --exit-interval {last}"
     subprocess.run(
-        f"{command} {arguments}".split(), env=env | ENV, cwd=ROOT, check=True, timeout=200
+        waiting_sbatch(f"{command} {arguments}"), env=env | ENV, cwd=ROOT, check=True, timeout=200
     )
     assert len(set(column(job, "job_id", "job_started"))) == 2
     assert_same_curve(job, jobs.stock(SPEC.but(f"--exit-interval {last}")))
