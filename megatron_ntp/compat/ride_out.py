@@ -114,6 +114,11 @@ def install() -> None:
     _route("_end_coalescing", _end_batch)
 
 
+def begin(aborter: Aborter, await_cut: Callable[[Exception], None]) -> None:
+    aborter.check()
+    aborter.rides_out = await_cut
+
+
 @contextmanager
 def suspended(aborter: Aborter) -> Iterator[None]:
     """For what must not go on with garbage, as a save. A cut then ends it as an abort would."""

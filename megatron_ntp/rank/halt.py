@@ -85,8 +85,7 @@ class Halt:
 
     @handles("train")
     def train(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self._aborter.check()
-        self._aborter.rides_out = self._await_cut
+        ride_out.begin(self._aborter, self._await_cut)
         try:
             return stock(*args, **kwargs)
         finally:
