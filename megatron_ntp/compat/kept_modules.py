@@ -9,6 +9,7 @@ import torch.distributed as dist
 from megatron.core.utils import unwrap_model
 
 from megatron_ntp.compat import ddp, routers, te_state
+from megatron_ntp.compat.abort import Aborter
 from megatron_ntp.compat.patches import handles
 from megatron_ntp.compat.team_groups import Purpose
 
@@ -32,8 +33,30 @@ def _places_of_groups(holder: Any, seen: set[int]) -> Iterator[tuple[Any, Any]]:
         yield from _places_of_groups(vars(holder), seen)
 
 
+def _dealings_with_other_teams() -> tuple[int, int]:
+    operations = Aborter.current.shared_operations if Aborter.current else 0
+    return operations, dist.distributed_c10d._world.group_count
+
+
+def _scripts_hooks(models: Sequence[Any]) -> set[int]:
+    """The handles' numbers of those that are neither Megatron's nor this package's."""
+    kinds = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
+    owners = [each for model in models for each in (*model.modules(), *model.parameters())]
+    return {
+        number
+        for owner in owners
+        for kind in kinds
+        for number, hook in (getattr(owner, kind, None) or {}).items()
+        if not str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith("megatron")
+    }
+
+
 class KeptModules:
-    """Remembers what the script's builder returned, and as what."""
+    """Remembers what the script's builder returned, and as what.
+
+    A script may count on a new model in each generation. So none is kept if skipping the builder,
+    or doing again what follows it, could make a difference.
+    """
 
     def __init__(self) -> None:
         self._models: list[Any] = []
@@ -41,6 +64,8 @@ class KeptModules:
         """Attributes that training adds to, each with a copy."""
         self._group_places: list[tuple[Any, Any, Purpose]] = []
         self._waiting: list[Any] = []
+        self._hooks_as_built: set[int] = set()
+        self._was_built_alone = True
 
     @handles("get_model", "build_virtual_pipeline_stages")
     def build(
@@ -50,7 +75,9 @@ class KeptModules:
         def build_or_reuse(*args: Any, **kwargs: Any) -> Any:
             if self._waiting:
                 return self._waiting.pop(0)
+            before = _dealings_with_other_teams()
             self._note(model := builder(*args, **kwargs))
+            self._was_built_alone &= before == _dealings_with_other_teams()
             return model
 
         self._put_back_attributes()
@@ -58,6 +85,7 @@ class KeptModules:
 
     def _note(self, model: Any) -> None:
         self._models.append(model)
+        self._hooks_as_built |= _scripts_hooks([model])
         attributes: list[Any] = [vars(model.config), *map(vars, model.parameters())]
         self._as_built += [(each, dict(each)) for each in attributes]
 
@@ -68,7 +96,9 @@ class KeptModules:
 
     def detach(self, chunks: Sequence[Any], groups: Mapping[Purpose, Any]) -> bool:
         """Whether the next generation can use the model. `chunks` are its parts, in DDP."""
-        if list(map(unwrap_model, chunks)) != self._models:
+        if list(map(unwrap_model, chunks)) != self._models or not self._was_built_alone:
+            return False
+        if _scripts_hooks(self._models) != self._hooks_as_built:
             return False
         ddp.remove_hooks(chunks)
         self._put_back_attributes()

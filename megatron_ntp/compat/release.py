@@ -133,6 +133,12 @@ def enter(args: Any, cfg: Any) -> None:
     register_config(cfg)
 
 
+def transforms_model(cfg: Any) -> bool:
+    """Whether `pretrain` does more to what the builder returns than to wrap it."""
+    names = "pre_wrap_hooks", "post_wrap_hooks", "transformations"
+    return any(getattr(cfg.model, name, None) for name in names)
+
+
 def has_pending_save() -> bool:
     return bool(get_args().async_save) and not async_utils.is_empty_async_queue()
 

@@ -98,7 +98,10 @@ def _route(name: str, guarded: _Method) -> None:
 
     def call(group: Any, *args: Any, **kwargs: Any) -> Any:
         aborter = Aborter.current
-        if aborter is None or not aborter.rides_out or group in aborter.team.groups:
+        if aborter is None or group in aborter.team.groups:
+            return stock(group, *args, **kwargs)
+        if not aborter.rides_out:
+            aborter.shared_operations += 1
             return stock(group, *args, **kwargs)
         return guarded(aborter, partial(stock, group, *args, **kwargs))
 

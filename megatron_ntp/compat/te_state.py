@@ -21,7 +21,8 @@ def forget_scales(model: Any) -> None:
         for key in list(layer.fp8_meta):
             if key.startswith(("scaling_", "buffer_index", "global_fp8_buffer")):
                 del layer.fp8_meta[key]
-        layer.fp8_meta["fp8_group"] = None
+        layer.fp8_meta.update(fp8_group=None, fp8_checkpoint=False)
+        layer.fp8 = layer.fp8_calibration = False
         layer.fp8_initialized = layer.fp8_meta_tensors_initialized = False
 
 

@@ -211,7 +211,7 @@ class Supervisor:
                 if not isinstance(error, GenerationAborted):
                     self._report_error(error)
                 release_frames(error)
-                if isinstance(error, Halted):
+                if isinstance(error, Halted) and not release.transforms_model(cfg):
                     self._park(generation.number)
             link.wait(lambda: link.is_over(generation.number))
             end = link.latest(Exit)

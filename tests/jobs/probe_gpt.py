@@ -143,6 +143,8 @@ def forward_step(data_iterator, model):
         model.was_probed = True
         if PROBE.get("identities"):
             record_identities(unwrap_model(model))
+        if PROBE.get("hook"):  # which would halve the output twice, if it were added twice
+            unwrap_model(model).decoder.register_forward_hook(lambda _, inputs, output: output / 2)
         if PROBE.get("resources"):
             record_resources()
         if PROBE.get("experts") and (loads := getattr(unwrap_model(model), "expert_loads", None)):
@@ -256,6 +258,16 @@ def add_learned_activation():
     MLP.__init__ = build_with_parameter
 
 
+def build_with_barrier():
+    build = GPTModel.__init__
+
+    def build_together(self, *args, **kwargs):
+        torch.distributed.barrier()
+        build(self, *args, **kwargs)
+
+    GPTModel.__init__ = build_together
+
+
 def strike(name, kind):
     """Once for the job, whichever process has this rank."""
     if not (done := DIRECTORY / f"struck-{name}").exists():
@@ -310,6 +322,8 @@ if "dataset_seconds" in PROBE:
     slow_down_datasets(PROBE["dataset_seconds"])
 if PROBE.get("slow_mirror"):
     slow_down_the_mirror()
+if PROBE.get("barrier_in_builder"):
+    build_with_barrier()
 if PROBE.get("third_moment"):
     add_optimizer_state()
 if PROBE.get("learned_activation"):

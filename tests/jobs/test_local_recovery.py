@@ -60,3 +60,11 @@ def test_a_team_that_does_not_halt_in_time_is_rebuilt_without_blame(jobs):
     assert event["phases"]["stop"] > 2
     assert sum(event["phases"].values()) == pytest.approx(event["seconds"], abs=1)
     assert_same_curve(job, jobs.stock(spec))
+
+
+@pytest.mark.parametrize("habit", ["barrier_in_builder", "hook"])
+def test_a_script_that_counts_on_a_new_model_gets_one(jobs, habit):
+    spec, probe = Spec(2, 2, 3), {habit: True}
+    job = jobs.run(spec, "--ntp-inject-fault 1@2:grad-sync", probe=probe)
+    assert column(job, "rung", "reconfigured") == ["rebuild"]
+    assert_same_curve(job, jobs.stock(spec, probe=probe))

@@ -115,7 +115,7 @@ def test_te_keeps_nothing_of_an_aborted_layout(jobs, text):
     assert blamed(job) == [1, 1] and layouts(job)[-1] == [2, 2, 2]
     assert len(job.events("rank_started")) == 6 + 2
     _, *later = (record for record in probed(job, "resources") if record["rank"] == 0)
-    assert len(later) >= 3
+    assert len(later) >= 2  # more if the rank was not back in time for the first new layout
     assert {record["dummy_gradients"] for record in later} == {0}
     assert_near(job, jobs.stock(spec), loss=0.02, norm=0.1)
 
