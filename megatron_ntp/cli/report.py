@@ -45,6 +45,22 @@ def _faults(log: RunLog, last: int) -> Table:
     return [("fault after", "step", "ranks", "hosts", "cause"), *rows]
 
 
+def _recoveries(log: RunLog, last: int) -> Table:
+    shown = log.recoveries[-last:]
+    phases = list(dict.fromkeys(name for each in shown for name in each.phases))
+    rows = [
+        (
+            duration(each.time - (log.ledger.started or 0)),
+            each.iteration,
+            each.rung,
+            f"{each.seconds:.2f}",
+            *(f"{each.phases.get(name, 0):.2f}" for name in phases),
+        )
+        for each in shown
+    ]
+    return [("new layout after", "step", "rung", "seconds", *phases), *rows]
+
+
 def _write_html(path: Path, log: RunLog, summary: dict[str, Any]) -> None:
     charts = RunCharts(log)
     write_page(
@@ -56,6 +72,7 @@ def _write_html(path: Path, log: RunLog, summary: dict[str, Any]) -> None:
         loss=charts.loss(),
         degrees=charts.degrees(),
         faults=_faults(log, len(log.faults)),
+        recoveries=_recoveries(log, len(log.recoveries)),
     )
 
 
@@ -82,4 +99,6 @@ def main(argv: list[str]) -> int:
         print("\n" + render(_faults(log, _FAULTS_IN_TERMINAL), text_columns=5))
     if len(log.faults) > _FAULTS_IN_TERMINAL:
         print(f"These are the last {_FAULTS_IN_TERMINAL} faults; --html lists them all.")
+    if log.recoveries:
+        print("\n" + render(_recoveries(log, _FAULTS_IN_TERMINAL), text_columns=3))
     return 0

@@ -23,6 +23,14 @@ class Fault(NamedTuple):
     cause: str
 
 
+class Reconfiguration(NamedTuple):
+    time: float
+    iteration: int
+    rung: str
+    seconds: float
+    phases: dict[str, float]
+
+
 class RunLog:
     """Where the time went, and the series that charts and calibration need."""
 
@@ -35,6 +43,8 @@ class RunLog:
         self.losses = array("d")
         self.layouts: list[LayoutChange] = []
         self.faults: list[Fault] = []
+        self.recoveries: list[Reconfiguration] = []
+        """The first release's logs say nothing of them but their seconds, and have none here."""
         self.launches = 0
         self.checkpoints = 0
         replay(self.path, self._record)
@@ -55,6 +65,10 @@ class RunLog:
             ranks = [int(rank) for rank in event["ranks"]]
             fault = Fault(event["time"], ledger.iteration + 1, ranks, hosts, str(event["cause"]))
             self.faults.append(fault)
+        elif kind == "reconfigured" and "rung" in event:
+            phases = {str(name): float(seconds) for name, seconds in dict(event["phases"]).items()}
+            step, rung = int(event["iteration"]), str(event["rung"])
+            self.recoveries.append(Reconfiguration(event["time"], step, rung, event["seconds"], phases))
         elif kind == "job_started":
             self.launches += 1
         elif kind == "checkpoint":

@@ -23,6 +23,16 @@ def test_each_second_goes_to_its_cause(cli, write_log):
     assert report["committed_tokens"] == 36 * 16
 
 
+def test_each_change_of_layout_is_shown_with_its_rung_and_phases(cli, write_log, tmp_path):
+    details = {"rung": "local", "kept_ranks": 4, "phases": {"stop": 0.5, "model": 3.0}}
+    events = [e | details if e["event"] == "reconfigured" else e for e in eventful_run()]
+    text = cli("report", write_log(events), "--html", tmp_path / "page.html")
+    heading, row = (line.split() for line in text.splitlines()[-2:])
+    assert heading[-4:] == ["rung", "seconds", "stop", "model"]
+    assert row[-5:] == ["4", "local", "3.50", "0.50", "3.00"]
+    assert "Changes of layout" in (tmp_path / "page.html").read_text()
+
+
 def test_a_relaunch_repeats_the_steps_since_its_checkpoint(cli, write_log):
     first = [*launch(), step(1, 5), step(2, 6), step(3, 7)]
     second = [*launch(100), step(2, 104), step(3, 105), step(4, 106)]
