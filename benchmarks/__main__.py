@@ -25,6 +25,7 @@ SECTIONS = (
     "blend",
     "moe",
     "planning",
+    "groups",
     "scaling",
     "mirror",
     "trace",
