@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import weakref
 from contextlib import suppress
 from functools import cache, lru_cache
 from multiprocessing import forkserver
@@ -175,6 +176,12 @@ def _connect_as_soon_as_the_store_listens():
     rendezvous._create_c10d_store = create_when_listening
 
 
+def _skip_the_templates_finalizers():
+    """Each rank would take PyTorch's operators out of their registry before it exits."""
+    for finalizer in list(weakref.finalize._registry):
+        finalizer.atexit = False
+
+
 if os.environ.pop("NTP_TEST_IS_TEMPLATE", None):
     from megatron_ntp.agent import worker
     from megatron_ntp.compat import features
@@ -187,3 +194,4 @@ if os.environ.pop("NTP_TEST_IS_TEMPLATE", None):
     _read_help_texts_once()
     _share_gloos_thread()
     _connect_as_soon_as_the_store_listens()
+    _skip_the_templates_finalizers()

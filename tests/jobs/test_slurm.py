@@ -58,7 +58,7 @@ def waiting_sbatch(arguments):
     """Like `sbatch --wait`, which would sleep up to 32 s between its looks."""
     script = (
         'id=$(sbatch --parsable "$@") || exit; '
-        'while [ -n "$(squeue --noheader --states=PD,CF,R --jobs $id)" ]; do sleep 0.3; done; '
+        'while [ -n "$(squeue --noheader --jobs $id)" ]; do sleep 0.3; done; '
         "scontrol show job $id | grep -q ' ExitCode=0:0'"
     )
     return ["bash", "-c", script, "sbatch", *arguments.split()]
