@@ -47,7 +47,7 @@ class Reset:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Limit:
+class Restriction:
     """A case in which a supported feature is refused all the same."""
 
     flag: str
@@ -75,7 +75,7 @@ class Supported(Feature):
     degraded: Same | Off | Equivalent
     tested: Tested = Tested.ON_CPU
     reset: Reset | None = None
-    limits: Sequence[Limit] = ()
+    limits: Sequence[Restriction] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

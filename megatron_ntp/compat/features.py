@@ -10,9 +10,9 @@ from megatron_ntp.compat import async_saves, te_state
 from megatron_ntp.compat.feature_rows import (
     Equivalent,
     Feature,
-    Limit,
     Off,
     Reset,
+    Restriction,
     Same,
     Supported,
     Tested,
@@ -37,7 +37,7 @@ FEATURES: tuple[Feature, ...] = (
         flags="use-distributed-optimizer overlap-grad-reduce overlap-param-gather",
         degraded=Equivalent("exchanges gradients and parameters with the healthy replicas"),
         limits=[
-            Limit(
+            Restriction(
                 flag="--distributed-backend",
                 when="A backend other than NCCL, on GPUs",
                 applies=lambda args: args.distributed_backend != "nccl" and _has_gpu(),
@@ -80,7 +80,7 @@ FEATURES: tuple[Feature, ...] = (
         flags="multi-latent-attention",
         degraded=Equivalent("splits the up projections by heads"),
         limits=[
-            Limit(
+            Restriction(
                 flag="--multi-latent-attention",
                 when="Latent attention with TP, without sequence parallelism",
                 applies=lambda args: (
@@ -91,7 +91,7 @@ FEATURES: tuple[Feature, ...] = (
                 reason="with TP it needs --sequence-parallel, "
                 "or the down projections of its ranks drift apart",
             ),
-            Limit(
+            Restriction(
                 flag="--multi-latent-attention",
                 when="Latent attention above TP2, with packed sequences or context parallelism",
                 applies=lambda args: (
@@ -112,7 +112,7 @@ FEATURES: tuple[Feature, ...] = (
             {"moe_token_dispatcher_type": "alltoall"},
         ),
         limits=[
-            Limit(
+            Restriction(
                 flag="--micro-batch-size",
                 when="Experts on packed sequences, with microbatches of more than one sample",
                 applies=lambda args: (
@@ -167,7 +167,7 @@ FEATURES: tuple[Feature, ...] = (
         degraded=Off({"async_save": False}),
         reset=Reset("the checkpoint worker and its save", async_saves.abandon, "async_save"),
         limits=[
-            Limit(
+            Restriction(
                 flag="--async-strategy",
                 when="Asynchronous checkpoints with a checkout's `mcore` strategy",
                 applies=lambda args: (

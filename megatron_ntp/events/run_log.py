@@ -68,7 +68,9 @@ class RunLog:
         elif kind == "reconfigured" and "rung" in event:
             phases = {str(name): float(seconds) for name, seconds in dict(event["phases"]).items()}
             step, rung = int(event["iteration"]), str(event["rung"])
-            self.recoveries.append(Reconfiguration(event["time"], step, rung, event["seconds"], phases))
+            self.recoveries.append(
+                Reconfiguration(event["time"], step, rung, event["seconds"], phases)
+            )
         elif kind == "job_started":
             self.launches += 1
         elif kind == "checkpoint":

@@ -47,7 +47,7 @@ class Line(NamedTuple):
     tip: str
 
 
-class Box(NamedTuple):
+class Rectangle(NamedTuple):
     x: float
     y: float
     width: float
@@ -70,7 +70,7 @@ class Chart:
         self._x_axis, self._y_axis, self._height = x, y, height
         self.size = _WIDTH, _TOP + height + _BOTTOM
         self.grid: list[list[Point]] = []
-        self.boxes: list[Box] = []
+        self.boxes: list[Rectangle] = []
         self.lines: list[Line] = []
         self.labels = [
             Label((_LEFT + _WIDTH) / 2, _TOP + height + 37, x.label, "middle"),
@@ -103,4 +103,4 @@ class Chart:
     def box(self, x: Sequence[float], y: Sequence[float], colour: str, tip: str) -> None:
         left, top = self._x(x[0]), self._y(y[1])
         width, height = max(1, self._x(x[1]) - left), max(1, self._y(y[0]) - top)
-        self.boxes.append(Box(left, top, round(width, 1), round(height, 1), colour, tip))
+        self.boxes.append(Rectangle(left, top, round(width, 1), round(height, 1), colour, tip))

@@ -16,7 +16,7 @@ from megatron_ntp.layout import batch
 _MOST_TEAMS_DEALT = 1024
 
 
-class Step(NamedTuple):
+class StepCost(NamedTuple):
     seconds: float
     samples: int
 
@@ -80,7 +80,7 @@ class CostModel:
         layout: TeamCounts,
         speeds: Mapping[TeamShape, float] | None = None,
         speedups: Mapping[TeamShape, float] | None = None,
-    ) -> Step:
+    ) -> StepCost:
         """A step under the job's batch policy.
 
         `speeds` are what the policy is told of replicas, and `speedups` what a power boost gives.
@@ -108,7 +108,7 @@ class CostModel:
             for team, share in zip(teams, dealt, strict=True)
         )
         copies = tuple(sum(job.copies(team)[i] * n for team, n in layout[1:]) for i in (0, 1))
-        return Step(slowest + self._update(*layout[0], copies), int(samples))
+        return StepCost(slowest + self._update(*layout[0], copies), int(samples))
 
     def fits(self, team: TeamShape, count: int = 1) -> bool:
         return self.gpu_bytes(team, count) <= self.hardware.memory_bytes

@@ -13,7 +13,7 @@ from megatron_ntp.estimate.failures.outages import Blocks
 from megatron_ntp.power.planner import Boost, PowerRange, boost
 
 
-class Running(NamedTuple):
+class Operation(NamedTuple):
     throughput: float
     """Of a healthy job's."""
     gpus: int
@@ -73,10 +73,10 @@ class Scenario:
         budget = self.job.whole.ranks * self.recovery.max_group_power
         return boost(self.cost.slowdown(team), [PowerRange(1.0, highest)] * team.ranks, budget)
 
-    def _running(self, layout: TeamCounts, boosted: bool = False) -> Running:
+    def _running(self, layout: TeamCounts, boosted: bool = False) -> Operation:
         job, cost = self.job, self.cost
         if not cost.can_run(layout):
-            return Running(0.0, 0, 0.0, job.dp)
+            return Operation(0.0, 0, 0.0, job.dp)
         boosts = {team: self._boost(team, boosted) for team, _ in layout}
         speedups = {team: b.speedup for team, b in boosts.items()}
         paces = {team: min(1.0, cost.pace(team, s)) for team, s in speedups.items()}
@@ -94,7 +94,7 @@ class Scenario:
             throughput = self._measured.get(layout, throughput)
         units = job.microbatches // job.quantum
         on_pace = sum(n * team.replicas * int(units * paces[team] + 1e-9) for team, n in layout)
-        return Running(
+        return Operation(
             # As in `report`, a degraded layout earns nothing for outrunning the healthy one.
             min(1.0, throughput) * self._stepping_share,
             gpus=job.pp * sum(team.ranks * count for team, count in layout),

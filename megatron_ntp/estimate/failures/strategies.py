@@ -27,7 +27,7 @@ class Outcome(NamedTuple):
 
 
 class _Intervals(NamedTuple):
-    """The fields of `Running` for each interval of a history."""
+    """The fields of `Operation` for each interval of a history."""
 
     throughput: np.ndarray
     gpus: np.ndarray
