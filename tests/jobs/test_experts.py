@@ -63,8 +63,8 @@ def assert_same_logged_losses(job, stock):
     [
         slow(moe(1, 8, OVERLAPPED), [1, 0, 1, 1, 1, 1, 1, 1], id="no TP"),
         pytest.param(moe(2, 4, f"{OVERLAPPED} {SP} {GQA}"), [1, 2, 2, 2], id="TP2"),
-        slow(moe(1, 8, OVERLAPPED, pp=2), [1, 0, *[1] * 13, 0], id="PP"),
-        slow(moe(2, 4, f"{OVERLAPPED} {SP}", pp=2), [1, 2, 2, 2, 2, 2, 2, 1], id="TP2, PP"),
+        slow(moe(1, 8, OVERLAPPED, pp=2), [1, 0, *[1] * 9, 0, *[1] * 4], id="PP"),
+        slow(moe(2, 4, f"{OVERLAPPED} {SP}", pp=2), [1, 2, 2, 2, 2, 1, 2, 2], id="TP2, PP"),
         slow(moe(4, 2, f"{OVERLAPPED} {SP} {SHARED_AND_BIASED}"), [3, 4], id="shared, biased"),
         slow(moe(4, 2, f"{OVERLAPPED} {SP} {DEEPSEEK}"), [3, 4], id="DeepSeek"),
     ],
@@ -105,7 +105,7 @@ CASES = {
     ),
     "interleaved, with fillers": (
         moe(2, 4, f"{OVERLAPPED} {SP} {INTERLEAVED} {SHARED_AND_BIASED} --micro-batch-size 1", 2),
-        [1, 2, 2, 2, 2, 2, 2, 1],
+        [1, 2, 2, 2, 2, 1, 2, 2],
     ),
     "no expert parallelism": (
         moe(

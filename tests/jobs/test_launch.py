@@ -17,6 +17,7 @@ from harness import (
     assert_same_curve,
     assert_shrank_in_place,
     blamed,
+    column,
     layouts,
     other_release,
     probed,
@@ -106,10 +107,11 @@ def test_megatron_0_20(jobs, text):
 @pytest.mark.slow
 @pytest.mark.parametrize("release", [None, "megatron-0.20"])
 def test_a_script_with_its_own_model_provider(jobs, release):
-    spec = SMALL.but(script=str(Path(__file__).with_name("provider_gpt.py")))
+    spec = SMALL.but(script=str(Path(__file__).with_name("provider_gpt.py")), data=MOCK_DATA)
     env = release and other_release(release)
     job = jobs.run(spec, "--ntp-inject-fault 0@3", env=env)
     assert layouts(job) == [[2, 2], [1, 2]]
+    assert column(job, "rung", "reconfigured") == ["local"]
     assert_same_curve(job, jobs.stock(spec, env=env))
 
 

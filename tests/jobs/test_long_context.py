@@ -11,9 +11,9 @@ SPLIT = f"{LLAMA} {GQA} --sequence-parallel --context-parallel-size 2 --cp-comm-
 PACKED = f"{LLAMA} --sequence-parallel --dataloader-inter-document-masking"
 CASES = [
     pytest.param(Spec(4, 4, 4, f"{SPLIT} {OVERLAPPED} {SELECTIVE}"), [3, 3, 4, 4], id="split"),
-    slow(Spec(2, 4, 4, f"{SPLIT} {PER_TOKEN}", pp=2), [1, 1, 2, 2, 2, 2, 1, 1], id="split, PP"),
+    slow(Spec(2, 4, 4, f"{SPLIT} {PER_TOKEN}", pp=2), [1, 1, 2, 2, 1, 1, 2, 2], id="split, PP"),
     pytest.param(Spec(4, 2, 4, f"{PACKED} {OVERLAPPED}"), [3, 4], id="packed"),
-    slow(Spec(4, 2, 4, f"{PACKED} --micro-batch-size 1", pp=2), [3, 4, 4, 3], id="packed, PP"),
+    slow(Spec(4, 2, 4, f"{PACKED} --micro-batch-size 1", pp=2), [3, 4, 3, 4], id="packed, PP"),
 ]
 
 
