@@ -19,6 +19,7 @@ from megatron_ntp.config import at_least
 
 SECTIONS = (
     "idle",
+    "short",
     "healthy",
     "degraded",
     "goodput",

@@ -23,6 +23,7 @@ class Workload:
     microbatches: int
     """For each replica in each step. A microbatch is one sequence."""
     layers: int = 1
+    width_per_rank: int = WIDTH_PER_RANK
     sequence: int = SEQUENCE
     is_moe: bool = False
     data: str = "--mock-data"
@@ -33,7 +34,7 @@ class Workload:
 
     @property
     def hidden(self) -> int:
-        return WIDTH_PER_RANK * self.tp
+        return self.width_per_rank * self.tp
 
     @property
     def ffn(self) -> int:

@@ -85,6 +85,12 @@ class NtpConfig:
     hang_timeout: float = _flag(
         60.0, "how long a silent rank is given", type=at_least(1, float), metavar="SECONDS"
     )
+    warm_up_wait: float = _flag(
+        5.0,
+        "how long the job waits for a replica to get ready",
+        type=at_least(0, float),
+        metavar="SECONDS",
+    )
     spares: int = _flag(0, "the last N ranks wait as hot spares", type=at_least(0), metavar="N")
     domain_size: int | None = _flag(
         None, "ranks in a scale-up domain, if not one host's", type=at_least(1), metavar="N"

@@ -31,10 +31,14 @@ def _against(name: str, job: GatedJob, stock: GatedJob, target: float | None) ->
 def run(directory: Path, options: Namespace) -> Result:
     # 32 microbatches are as many tokens as one of Llama 3's sequences, the least a replica gets.
     workload = Workload(tp=2, dp=2, microbatches=4 if options.quick else 32)
+    return compare(directory, workload, 3 * options.repeats - 1)
+
+
+def compare(directory: Path, workload: Workload, steps: int) -> Result:
     with Rota(directory, workload) as rota:
         stock, twin = rota.add_stock(), rota.add("twin")
         idle = rota.add("ntp", NTP, nodes=2)  # so that the mirror's second copy is sent
-        rota.run(3 * options.repeats - 1)
+        rota.run(steps)
         rows = [
             product_share(stock),
             *_against("noise floor, stock", twin, stock, None),

@@ -217,7 +217,7 @@ class Agent:
             case m.Begin() | m.Commit():
                 self._tell_ranks(order)
                 self._free_old_snapshots()
-            case m.HaltAt() | m.StoreOpened() | m.ExitSignal():
+            case m.HaltAt() | m.Warm() | m.StoreOpened() | m.ExitSignal():
                 self._tell_ranks(order)
             case m.Remember() | m.Ping():
                 pass

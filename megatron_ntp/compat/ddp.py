@@ -40,6 +40,18 @@ def after_starting_each_reduction(chunks: Sequence[Any], hook: OnGradients) -> N
         group.start_grad_sync = partial(_then, partial(hook, group.params), group.start_grad_sync)
 
 
+def _through(hook: Callable[..., None], stock: Any, *args: Any, **kwargs: Any) -> None:
+    hook(partial(stock, *args, **kwargs))
+
+
+def around_starting_each_reduction(
+    chunks: Sequence[Any], hook: Callable[[Callable[[], None]], None]
+) -> None:
+    """`hook` is given what starts the reduction, and may put that off until backward has ended."""
+    for group in _bucket_groups(chunks):
+        group.start_grad_sync = partial(_through, hook, group.start_grad_sync)
+
+
 def after_all_reductions(chunks: Sequence[Any], hook: Callable[[], None]) -> None:
     """That is before `finalize_model_grads` sums norm and tied-embedding gradients across ranks."""
     last = chunks[-1]

@@ -1,6 +1,7 @@
 """The coordinator: the state machine behind docs/architecture.md. It does no I/O of its own."""
 
 import copy
+import math
 import time
 from collections.abc import Callable, Iterable
 from typing import Any, assert_never
@@ -13,6 +14,7 @@ from megatron_ntp.coordinator.commits import Commits
 from megatron_ntp.coordinator.halts import Halts
 from megatron_ntp.coordinator.roster import Roster
 from megatron_ntp.coordinator.states import Ended, Gathering, Running, State
+from megatron_ntp.coordinator.warm_ups import WarmUps
 from megatron_ntp.coordinator.watchdog import Watchdog
 from megatron_ntp.layout.mirror import Mirror, choose_buddies
 from megatron_ntp.layout.placement import Layout, Topology, place, world_of
@@ -41,15 +43,18 @@ class Coordinator:
         self.has_trained = False
         self._last_ready: m.Ready | None = None
         self._missing: list[int] = []
-        self._layout_suits: set[int] = set()
+        self._layout_suits: set[int] | None = None
         """The unavailable ranks for which the layout was last found to be the best."""
         self._idle_since: float | None = None
         self._began, self._kept_ranks = 0.0, 0
+        self._last_step_alone = 0.0
+        """In this layout, the last that the healthy teams take without the degraded ones."""
 
     def adopt(self, marks: m.Marks) -> None:
         self.marks, self._shared_marks = marks, copy.deepcopy(marks)
         self.roster.lost = marks.lost_agents
         self._judge = Judge(marks, self.roster.neighbours)
+        self.warm_ups = WarmUps(marks, self.config.warm_up_wait, self.clock)
 
     @property
     def has_ended(self) -> bool:
@@ -65,11 +70,16 @@ class Coordinator:
                 self._log("rank_started", rank=rank, pid=pid, host=self.roster.host_of(rank))
                 if rank in self.roster.down:
                     self.roster.returning.add(rank)
+                    self.marks.cold.add(rank)
             case m.Ready():
                 self._on_ready(report)
             case m.Halting(rank, generation, passed):
                 if generation == self.generation and (halts := self._halts):
                     self._tell_teams(halts, halts.hear(rank, passed))
+            case m.Warm(rank, generation):
+                if self._running(generation) and self.warm_ups.is_last_to_warm(rank):
+                    self._layout_suits = None
+                    self._send(None, report)
             case m.Died(rank, cause, began, crashed):
                 self._lose([rank], cause, began, crashed)
             case m.Trouble():
@@ -97,7 +107,12 @@ class Coordinator:
                 assert_never(report)
 
     def tick(self) -> None:
-        if not (self.config.enabled and self.watchdog.expired()):
+        if not self.config.enabled:
+            return
+        if isinstance(self.state, Running) and self.warm_ups.give_up_if_overdue():
+            self.interrupt(self.clock())
+        self._begin_when_gathered()
+        if not self.watchdog.expired():
             return
         match self.state:
             case Running():
@@ -106,8 +121,10 @@ class Coordinator:
                 self.state.halts = None
                 self._stop(may_halt=False)
             case Gathering(incident, waiting):
-                incident.stuck |= waiting
-                self._take_down(waiting)
+                stuck = waiting - self.warm_ups.warming
+                incident.stuck |= stuck
+                self._take_down(stuck)
+                self.state.patient_until = -math.inf
                 self._begin_when_gathered()
 
     def admit(self, agent: int) -> list[m.Order]:
@@ -164,6 +181,7 @@ class Coordinator:
             roster.down.remove(rank)
             self._judge.rank_returned(rank)
             self._log("returned", ranks=[rank])
+        self.warm_ups.forget([rank])
         if isinstance(self.state, Gathering):
             self.state.waiting.discard(rank)
             self.state.kits[rank] = ready.kit
@@ -199,29 +217,30 @@ class Coordinator:
         if not (self.layout and self._running(report.generation)):
             return
         self.watchdog.step_started()
+        if report.joining_seconds:
+            self._last_step_alone = report.iteration - 1
+            seconds, kept = report.joining_seconds, len(self.layout.healthy_ranks)
+            joined = m.Restored("peers", 0, {"join": seconds})
+            self._log_reconfigured(report.iteration, seconds, joined, "join", kept)
         if (restored := report.restored) is None:
             return
+        assert self._last_ready
+        self.warm_ups.training_began(report.without_degraded, self._last_ready.collective_timeout)
+        self._last_step_alone = math.inf if report.without_degraded else 0
         if restored.source != "peers":
             self.commits.logged_iteration = report.iteration - 1
         if self._idle_since is not None and restored.source:
-            self._log(
-                "reconfigured",
-                iteration=report.iteration,
-                tp_sizes=self.layout.tp_sizes,
-                missing_ranks=self._missing,
-                seconds=self.clock() - self._idle_since,
-                source=restored.source,
-                bytes_moved=restored.bytes_moved,
-                rung="local" if self._kept_ranks else "rebuild",
-                kept_ranks=self._kept_ranks,
-                phases={"stop": self._began - self._idle_since} | restored.phases,
-            )
+            restored.phases = {"stop": self._began - self._idle_since} | restored.phases
+            seconds, kept = self.clock() - self._idle_since, self._kept_ranks
+            rung = "local" if kept else "rebuild"
+            self._log_reconfigured(report.iteration, seconds, restored, rung, kept)
         self._idle_since = None
 
     def _on_step_ended(self, report: m.StepEnded) -> None:
         if self._running(report.generation):
             self.commits.add_step(report.step)
             self.watchdog.step_ended()
+            self.warm_ups.step_ended(report.step.seconds)
             if not self.config.enabled:
                 self._log_steps()
 
@@ -231,12 +250,15 @@ class Coordinator:
             return
         if not (committed := self.commits.add_snapshots(iteration, report.count)):
             return
-        guilty = self._judge.step_counted(self._missing) if self._log_steps(iteration) else {}
+        untried = {*self._missing, *self.warm_ups.warming}
+        guilty = self._judge.step_counted(untried) if self._log_steps(iteration) else {}
         for rank, cause in guilty.items():
             self._blame(rank, cause, self.clock())
         # Every healthy rank reads this before its next snapshot, so all agree on where to pause.
         has_paused, running.is_pausing = running.is_pausing, self._wants_another_layout()
-        self._send(None, m.Commit(generation, iteration, committed.slot, running.is_pausing))
+        commit = m.Commit(generation, iteration, committed.slot, running.is_pausing)
+        commit.admits = not self.warm_ups.warming
+        self._send(None, commit)
         if has_paused:
             self.interrupt(self.clock()).planned = True
 
@@ -245,6 +267,7 @@ class Coordinator:
             running.unfinished.discard(report.rank)
             if not running.unfinished:
                 self._log_steps()
+                self._command(m.Retire, self.warm_ups.warming | self.marks.absent)
                 self.state = Ended(0)
                 self._log("finished", iteration=report.iteration)
                 self._send(None, m.Exit(0))
@@ -259,7 +282,8 @@ class Coordinator:
 
     def gather(self, incident: Incident, may_halt: bool) -> None:
         halts = Halts(self.layout) if may_halt and self.layout else None
-        self.state = Gathering(incident, self.roster.up, halts)
+        self.state = Gathering(incident, self.roster.up - self.marks.absent, halts)
+        self.state.patient_until = self.clock() + self.config.warm_up_wait
         self.generation += 1
         self._idle_since = self._idle_since or self.clock()
         self._stop(may_halt=halts is not None)
@@ -288,8 +312,12 @@ class Coordinator:
         self._send(None, m.Exit(code, cause, details))
 
     def _begin_when_gathered(self) -> None:
-        if not isinstance(state := self.state, Gathering) or state.waiting:
+        if not isinstance(state := self.state, Gathering):
             return
+        if state.waiting and not self._can_do_without(state):
+            return
+        self.marks.absent |= state.waiting
+        state.waiting = set()
         incident, state.incident = state.incident, Incident(self.clock(), planned=True)
         state.halts = None
         verdict = self._judge.decide(incident, self.layout)
@@ -304,23 +332,32 @@ class Coordinator:
             return self._fail("no rank got as far as training")
         if self.topology is None:
             self.topology = self.roster.topology(self._last_ready.job, self.config)
-        layout = place(self.topology, self._unavailable(), self.layout)
-        if verdict.respawned and not (layout and layout.has_nominal_shape(self.topology)):
-            state.waiting = set(verdict.respawned)
+        layout = self._best_layout()
+        expected = verdict.respawned | self.marks.absent
+        if expected and not (layout and layout.has_nominal_shape(self.topology)):
+            state.waiting, self.marks.absent = expected, set()
+            self.warm_ups.forget(expected)
             return self.watchdog.starting_processes()
         if layout is None and self.marks.benched:
             self.marks.benched = set()  # there is nowhere else to replay the step
-            layout = place(self.topology, self._unavailable(), self.layout)
+            layout = self._best_layout()
         if layout is None:
             missing = ", ".join(map(str, sorted(self._unavailable())))
             return self._fail(f"no replica can run without ranks {missing}")
         self._begin(self.topology, layout, self._last_ready, state.kits)
+
+    def _can_do_without(self, state: Gathering) -> bool:
+        """A rank that compiles a kernel cannot be interrupted, and need not be stuck."""
+        return self.clock() > state.patient_until and state.waiting <= self.warm_ups.warming
 
     def _begin(
         self, topology: Topology, layout: Layout, ready: m.Ready, kits: dict[int, int | None]
     ) -> None:
         roster, commits = self.roster, self.commits
         self._missing = sorted(self._unavailable())
+        if self.layout is None:
+            self.marks.cold = roster.up
+        self.warm_ups.begin(layout)
         if self.layout is None and commits.committed is None:
             self._log(
                 "configured",
@@ -348,6 +385,7 @@ class Coordinator:
         order = m.Begin(
             self.generation, topology, agents, mirror, commits.committed, self.has_trained, keeping
         )
+        order.warm_up_wait = self.warm_ups.wait
         self._send(None, order)
 
     def _teams_with_kits(self, layout: Layout, kits: dict[int, int | None]) -> list[int]:
@@ -361,13 +399,19 @@ class Coordinator:
     # Membership.
 
     def _unavailable(self) -> set[int]:
-        return self.roster.down | self.marks.drained | self.marks.too_big | self.marks.benched
+        marks = self.marks
+        return self.roster.down | marks.drained | marks.too_big | marks.benched | marks.absent
+
+    def _best_layout(self) -> Layout | None:
+        assert self.topology
+        layout = place(self.topology, self._unavailable(), self.layout)
+        return layout and self.warm_ups.arrange(layout, self.topology)
 
     def _wants_another_layout(self) -> bool:
         unavailable = self._unavailable()
         if self.topology is None or unavailable == self._layout_suits:
             return False
-        if place(self.topology, unavailable, self.layout) != self.layout:
+        if self._best_layout() != self.layout:
             return True
         self._layout_suits = unavailable
         return False
@@ -376,6 +420,7 @@ class Coordinator:
         ranks = set(ranks)
         self.roster.down |= ranks
         self.roster.returning -= ranks
+        self.warm_ups.forget(ranks)
         if isinstance(self.state, Gathering):
             self.state.waiting -= ranks
             self._give_up_halting(ranks)
@@ -427,9 +472,27 @@ class Coordinator:
         delay = max(self.clock() - began, 0.0)
         self._log("fault", **self.roster.whereabouts(ranks), cause=cause, detection_seconds=delay)
 
-    def _log_steps(self, up_to: float = float("inf")) -> bool:
+    def _log_reconfigured(
+        self, iteration: int, seconds: float, restored: m.Restored, rung: str, kept_ranks: int
+    ) -> None:
+        self._log(
+            "reconfigured",
+            iteration=iteration,
+            tp_sizes=self._tp_sizes_in(iteration),
+            missing_ranks=self._missing,
+            seconds=seconds,
+            rung=rung,
+            kept_ranks=kept_ranks,
+            **asdict(restored),
+        )
+
+    def _tp_sizes_in(self, iteration: int) -> tuple[int, ...]:
         assert self.layout
+        is_alone = iteration <= self._last_step_alone
+        return self.layout.healthy_tp_sizes if is_alone else self.layout.tp_sizes
+
+    def _log_steps(self, up_to: float = float("inf")) -> bool:
         for step in (steps := self.commits.take_steps(up_to)):
-            self._log("step", **asdict(step), tp_sizes=self.layout.tp_sizes)
+            self._log("step", **asdict(step), tp_sizes=self._tp_sizes_in(step.iteration))
             self.has_trained = True
         return bool(steps)

@@ -5,6 +5,7 @@
 Either leads to `Ended`, which is final.
 """
 
+import math
 from dataclasses import dataclass, field
 
 from megatron_ntp.coordinator.blame import Incident
@@ -20,6 +21,8 @@ class Gathering:
     halts: Halts | None = None
     """While healthy teams may halt by themselves."""
     kits: dict[int, int | None] = field(default_factory=dict)
+    patient_until: float = math.inf
+    """Then the job goes on without the ranks that are still warming up, if it can."""
 
 
 @dataclass

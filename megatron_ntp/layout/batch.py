@@ -2,7 +2,7 @@
 
 import heapq
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from megatron_ntp.layout.split import even_span
 
@@ -53,10 +53,56 @@ class Share(NamedTuple):
     """As many as the others in its team run. Those beyond `real` are fillers."""
     total: int
     """Of the whole step."""
+    stride: int = 1
+    """From one of its microbatches to the next. Megatron's own sampler deals them in turns."""
+    order: Sequence[int] | None = None
+    """If only some of the step's microbatches are dealt, those. `first` then counts in them."""
+
+    def microbatch(self, round_: int) -> int:
+        """Its number in the step. A filler repeats another."""
+        if not self.real:
+            return 0
+        place = self.first + round_ % self.real * self.stride
+        return place if self.order is None else self.order[place]
+
+
+class Finished(NamedTuple):
+    """What a healthy team had done of an interrupted step, in microbatches."""
+
+    done: int
+    """By each of its data-parallel ranks."""
+    first: int
+    rank_stride: int
+    round_stride: int
+    total: int
+
+    @classmethod
+    def of(cls, done: int, share: Share, dp_rank: int) -> Self:
+        """From any one rank's share."""
+        rank_stride = share.rounds if share.stride == 1 else 1
+        first = share.first - dp_rank * rank_stride
+        return cls(done, first, rank_stride, share.stride, share.total)
+
+
+def unfinished(teams: Sequence[Finished], dp_size: int) -> list[int]:
+    finished = {
+        team.first + rank * team.rank_stride + round_ * team.round_stride
+        for team in teams
+        for rank in range(dp_size)
+        for round_ in range(team.done)
+    }
+    return [each for each in range(max(team.total for team in teams)) if each not in finished]
+
+
+def deal_few(microbatches: int, speeds: Sequence[float], quantum: int) -> list[int]:
+    """Like `deal`, but the last replicas get none if there are too few for all."""
+    takers = min(len(speeds), microbatches // quantum)
+    counts = deal(microbatches, speeds[:takers], quantum) if takers else []
+    return counts + [0] * (len(speeds) - takers)
 
 
 def share_of(counts: Sequence[int], team: int, dp_size: int, dp_rank: int, quantum: int) -> Share:
     """`counts` are the teams'; this team has `dp_size` data-parallel ranks."""
     start, stop = even_span(counts[team], dp_size, dp_rank)
-    rounds = -(-counts[team] // (dp_size * quantum)) * quantum
+    rounds = max(-(-counts[team] // (dp_size * quantum)), 1) * quantum
     return Share(sum(counts[:team]) + start, stop - start, rounds, sum(counts))

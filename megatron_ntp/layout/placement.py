@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, batched, pairwise, product
 
 type Replica = tuple[tuple[int, ...], ...]
@@ -81,6 +81,12 @@ class Layout:
     def degrees(self) -> list[int]:
         """The TP degree of each replica, the healthy ones first."""
         return [len(replica[0]) for replica in self.healthy + self.degraded]
+
+    @property
+    def healthy_tp_sizes(self) -> tuple[int, ...]:
+        """`tp_sizes` while the healthy teams train alone."""
+        slots = {slot for pipeline in self.slots for slot in pipeline}
+        return tuple(size * (slot in slots) for slot, size in enumerate(self.tp_sizes))
 
     @property
     def healthy_ranks(self) -> list[int]:
@@ -242,6 +248,20 @@ def _untouched(layout: Layout, missing: set[int]) -> _Kept:
         if missing.isdisjoint(world_of(team))
         for slots, replica in zip(team_slots, team, strict=True)
     }
+
+
+def set_apart(layout: Layout, ranks: set[int]) -> Layout:
+    """The healthy teams with any of `ranks` count as degraded, if that leaves a healthy one."""
+    if not (staying := _untouched(layout, ranks)):
+        return layout
+    leaving = [team for team in layout.healthy_teams if not ranks.isdisjoint(world_of(team))]
+    return replace(
+        layout,
+        healthy=tuple(staying.values()),
+        slots=tuple(staying),
+        degraded=layout.degraded + tuple(replica for team in leaving for replica in team),
+        degraded_sizes=layout.degraded_sizes + tuple(map(len, leaving)),
+    )
 
 
 def place(

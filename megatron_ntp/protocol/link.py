@@ -17,6 +17,7 @@ from megatron_ntp.protocol.messages import (
     RankToAgent,
     Stop,
     StoreOpened,
+    Warm,
 )
 
 
@@ -41,7 +42,7 @@ class Link:
     def latest[M: AgentToRank](self, kind: type[M]) -> M | None:
         return self._latest.get(kind)
 
-    def latest_in[M: Begin | Commit | StoreOpened](
+    def latest_in[M: Begin | Commit | StoreOpened | Warm](
         self, generation: int, kind: type[M]
     ) -> M | None:
         message = self.latest(kind)

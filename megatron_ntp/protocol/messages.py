@@ -56,6 +56,12 @@ class Marks(Struct):
     """Ranks that computed a NaN in the step that is being replayed."""
     benched: set[int] = set()
     """The suspects' teams, while the others replay that step."""
+    absent: set[int] = set()
+    """Ranks that were too busy warming up to answer a stop. They sit out until they do."""
+    cold: set[int] = set()
+    """Ranks whose process has computed nothing at the full TP degree."""
+    warms_slowly: bool = False
+    """Whether a warm-up has taken longer than `--ntp-warm-up-wait`."""
     nan_strikes: dict[int, int] = {}
     attempts: int = 0
     """Interruptions since the last committed step that a bug could have caused."""
@@ -78,6 +84,7 @@ class Restored(Struct):
     bytes_moved: int
     phases: dict[str, float] = {}
     """Seconds, from the generation's beginning."""
+    kept_microbatches: int = 0
 
 
 class GpuPower(Struct):
@@ -116,6 +123,13 @@ class Halting(Message):
     passed: int
 
 
+class Warm(Message):
+    """A degraded rank has rehearsed a step. The coordinator passes the last one's on to all."""
+
+    rank: int
+    generation: int
+
+
 type TroubleKind = Literal["user", "mirror", "memory", "device", "nan", "communication", "error"]
 
 
@@ -143,6 +157,10 @@ class StepStarted(Message):
     iteration: int
     restored: Restored | None = None
     """In a generation's first step."""
+    without_degraded: bool = False
+    """The layout's degraded teams have not joined yet."""
+    joining_seconds: float = 0.0
+    """How long this step waited for them, if it is the one in which they join late."""
 
 
 class StepEnded(Message):
@@ -253,6 +271,8 @@ class Begin(Message):
     has_trained: bool
     keeping: list[int] = []
     """The teams that go on with their kits."""
+    warm_up_wait: float = 0.0
+    """How long the healthy teams, once they are set up, wait for the degraded ones."""
 
 
 class Commit(Message):
@@ -265,6 +285,8 @@ class Commit(Message):
     """Wait after the next snapshot, for a change of layout."""
     scalars: dict[str, float] = {}
     """Goodput, for TensorBoard and W&B."""
+    admits: bool = False
+    """The degraded teams are warm, and join at the first step that is not yet dealt."""
 
 
 class Exit(Message):
@@ -431,9 +453,9 @@ class Denied(Message):
 # Who sends what.
 
 type StepReport = StepStarted | StepEnded | Mirrored | Saved | Evaluated | Finished
-type RankReport = Ready | Halting | Trouble | Sick | StoreOpened | StepReport
+type RankReport = Ready | Halting | Warm | Trouble | Sick | StoreOpened | StepReport
 type Report = RankReport | Started | Died | ExitSignal | Terminate
-type Announcement = Stop | HaltAt | Begin | Commit | Exit | StoreOpened | ExitSignal
+type Announcement = Stop | HaltAt | Begin | Warm | Commit | Exit | StoreOpened | ExitSignal
 type Order = Announcement | Evict | Respawn | Retire | Remember
 
 type RankToAgent = RankReport | Hello | VisibleGpus | DrillFired | Silent

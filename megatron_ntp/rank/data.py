@@ -4,7 +4,7 @@ import copy
 import itertools
 import statistics
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from megatron.training import get_args
 
@@ -17,6 +17,20 @@ from megatron_ntp.rank.generation import Generation
 
 _WORTH_A_NEW_DEAL = 0.03
 """A smaller change in a measured speed is taken for noise."""
+_BATCHES_PREFETCHED_BY_A_WORKER = 2
+
+
+def first_undrawn_step(finished: int) -> int:
+    """The loaders draw ahead under the present deal, at most a step for each batch."""
+    return finished + 1 + _BATCHES_PREFETCHED_BY_A_WORKER * get_args().num_workers
+
+
+class Leftovers(NamedTuple):
+    """Of the `total` microbatches of an interrupted step."""
+
+    step: int
+    total: int
+    microbatches: list[int]
 
 
 class Dealer:
@@ -24,7 +38,7 @@ class Dealer:
 
     def __init__(self, generation: Generation, virtual_stages: int | None, policy: str) -> None:
         layout, topology = generation.layout, generation.topology
-        self._quantum = topology.pp if virtual_stages else 1
+        self.quantum = topology.pp if virtual_stages else 1
         self._bubble = (topology.pp - 1) / (virtual_stages or 1)
         self.team, self.teams, self._healthy = (
             generation.team,
@@ -34,38 +48,58 @@ class Dealer:
         self._dp_rank, self._policy = generation.dp_rank, policy
         self._dp_sizes = [len(team) // topology.cp for team in layout.teams]
         self._dp, self._cp = topology.dp // topology.cp, topology.cp
-        self._shares: dict[tuple[int, bool, int], batch.Share] = {}
-        self._speeds: dict[int, list[float]] = {}
-        """By the first step that they hold for."""
-        # Until it is measured, a team is as slow as its narrowest TP group.
-        self.revise(0, [1 / min(len(replica[0]) for replica in team) for team in layout.teams])
+        self._shares: dict[tuple[int, bool, int, bool], batch.Share] = {}
+        self._speeds = {0: [1.0] * self._healthy}
+        """Of the teams that take part, by the first step that they hold for."""
+        self._degrees = [min(len(replica[0]) for replica in team) for team in layout.teams]
         self.is_stock = len(layout.healthy) == topology.dp
+        self.has_degraded_teams = bool(layout.degraded)
+        self.leftovers: Leftovers | None = None
+
+    def leave_out(self, step: int, finished: Sequence[batch.Finished]) -> int:
+        """Do not deal again what the healthy teams have done of this step. Returns how much."""
+        total = max(team.total for team in finished)
+        left = batch.unfinished(finished, self._dp_sizes[0])
+        if len(left) < total:
+            self.leftovers, self.is_stock = Leftovers(step, total, left), False
+            self._shares.clear()
+        return total - len(left)
+
+    def admit(self, first_step: int) -> None:
+        """Deal to the degraded teams too. Until it is measured, each is as its narrowest group."""
+        self.revise(first_step, [1 / degree for degree in self._degrees])
 
     def revise(self, first_step: int, seconds: Sequence[float]) -> None:
         """Take the time that each team needs for a microbatch. Healthy teams count as equals."""
         usual = statistics.median(seconds[: self._healthy])
         speeds = [1.0] * self._healthy + [usual / each for each in seconds[self._healthy :]]
-        before = self._speeds[max(self._speeds)] if self._speeds else [0.0] * self.teams
-        if any(abs(1 - a / b) > _WORTH_A_NEW_DEAL for a, b in zip(before, speeds, strict=True)):
+        pairs = itertools.zip_longest(self._speeds[max(self._speeds)], speeds, fillvalue=0.0)
+        if any(abs(1 - before / now) > _WORTH_A_NEW_DEAL for before, now in pairs):
             self._speeds[first_step] = speeds
 
     def share(self, nominal: int, step: int | None) -> batch.Share:
         """In a step in which stock gives `nominal` to each rank; in an evaluation, if `None`."""
         since = 0 if step is None else next(s for s in reversed(self._speeds) if s <= step)
-        if (key := (nominal, step is None, since)) not in self._shares:
+        left = self.leftovers if self.leftovers and self.leftovers.step == step else None
+        if (key := (nominal, step is None, since, left is None)) not in self._shares:
             speeds = [
                 batch.pace(speed, nominal, self._bubble) * dp_size / self._dp_sizes[0]
-                for speed, dp_size in zip(self._speeds[since], self._dp_sizes, strict=True)
-            ][: self._healthy if step is None else None]
-            unit = self._dp_sizes[0] * self._quantum
-            if step is not None and self._policy == "shrink":
+                for speed, dp_size in zip(self._speeds[since], self._dp_sizes, strict=False)
+            ]
+            unit = self._dp_sizes[0] * self.quantum
+            if left:
+                counts = batch.deal_few(len(left.microbatches), speeds, unit)
+            elif step is not None and self._policy == "shrink":
                 counts = batch.shrink(nominal * self._dp_sizes[0], speeds, unit)
             else:
                 counts = batch.deal(nominal * self._dp, speeds, unit)
             dp_size = self._dp_sizes[self.team]
-            self._shares[key] = batch.share_of(
-                counts, self.team, dp_size, self._dp_rank, self._quantum
-            )
+            share = batch.share_of(counts, self.team, dp_size, self._dp_rank, self.quantum)
+            if left:
+                share = share._replace(total=left.total, order=left.microbatches)
+            elif self.is_stock:
+                share = share._replace(first=self.team * dp_size + self._dp_rank, stride=self._dp)
+            self._shares[key] = share
         return self._shares[key]
 
     def gradient_weight(self, share: batch.Share) -> float:
@@ -90,18 +124,42 @@ class DealtSampler:
         for steps in itertools.count():
             share = self._share(consumed, steps)
             for round_ in range(share.rounds):
-                start = consumed + (share.first + round_ % share.real) * self._size
+                start = consumed + share.microbatch(round_) * self._size
                 if start + self._size > self._total:
                     return
                 yield list(range(start, start + self._size))
             consumed += share.total * self._size
 
 
+class _HeldBack:
+    """A training loader that draws nothing until it is known which teams take the next step."""
+
+    def __init__(self, build: Callable[[], Any]) -> None:
+        self._build = build
+        self._batches: Iterator[Any] = iter(())
+
+    def __iter__(self) -> Iterator[Any]:
+        return self
+
+    def __next__(self) -> Any:
+        return next(self._batches)
+
+    def rehearse(self) -> None:
+        loader, first = self._build(), release.progress()["consumed_train_samples"]
+        indices = range(first, first + get_args().micro_batch_size)
+        samples = [loader.dataset[index % len(loader.dataset)] for index in indices]
+        self._batches = map(loader.collate_fn, itertools.repeat(samples))
+
+    def start(self) -> None:
+        self._batches = iter(self._build())
+
+
 class DataFeed:
     """Has one generation's data loaders draw what the dealer gives this rank."""
 
     def __init__(self, dealer: Dealer, is_degraded: bool, datasets: Datasets) -> None:
-        self._dealer, self._is_degraded, self._datasets = dealer, is_degraded, datasets
+        self.dealer, self._is_degraded, self._datasets = dealer, is_degraded, datasets
+        self._held_back: list[_HeldBack] = []
         self._workers = LoaderWorkers()
         self._is_training_loader = False
 
@@ -109,12 +167,28 @@ class DataFeed:
     def build_pretraining_data_loader(
         self, stock: Callable[..., Any], dataset: Any, consumed_samples: int
     ) -> Any:
-        self._is_training_loader = dataset is self._datasets.training_set
-        if self._is_degraded and not self._is_training_loader:
-            return None
-        loader = stock(dataset, consumed_samples)
-        self._workers.track(loader)
-        return loader
+        is_for_training = dataset is not None and dataset is self._datasets.training_set
+        offset = consumed_samples - release.progress()["consumed_train_samples"]
+
+        def build() -> Any:
+            self._is_training_loader = is_for_training
+            loader = stock(dataset, release.progress()["consumed_train_samples"] + offset)
+            self._workers.track(loader)
+            return loader
+
+        if is_for_training and self.dealer.has_degraded_teams:
+            self._held_back.append(_HeldBack(build))
+            return self._held_back[-1]
+        return None if self._is_degraded else build()
+
+    def rehearse(self) -> None:
+        """Until `start`, each microbatch is the next step's first."""
+        for loader in self._held_back:
+            loader.rehearse()
+
+    def start(self) -> None:
+        for loader in self._held_back:
+            loader.start()
 
     def close(self) -> None:
         self._workers.shut_down()
@@ -128,9 +202,9 @@ class DataFeed:
         micro_batch_size: int,
         **kwargs: Any,
     ) -> Any:
-        if self._dealer.is_stock:
+        if self.dealer.is_stock:
             return stock(total_samples, consumed_samples, micro_batch_size, **kwargs)
-        args, dealer, first_step = get_args(), self._dealer, release.iteration() + 1
+        args, dealer, first_step = get_args(), self.dealer, release.iteration() + 1
         # A copy, because the loader's workers run ahead of training.
         calculator = copy.copy(release.batch_calculator())
 

@@ -12,17 +12,23 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.utils import get_model_config, unwrap_model
 from megatron.training import get_args
 
-from megatron_ntp.compat import release
+from megatron_ntp import device
+from megatron_ntp.compat import ddp, release
 from megatron_ntp.compat.features import packs_sequences
 from megatron_ntp.compat.patches import handles
 from megatron_ntp.errors import GenerationAborted
 from megatron_ntp.layout.groups import RaggedRanks
 from megatron_ntp.layout.shards import StageShards
 from megatron_ntp.model.gpt import UnevenGPTModel
+from megatron_ntp.protocol.messages import Warm
+from megatron_ntp.rank.data import Leftovers
 from megatron_ntp.rank.role import Role
 from megatron_ntp.reshard import losses
 from megatron_ntp.reshard.degraded_end import DegradedEnd
 from megatron_ntp.reshard.group import shares_of
+from megatron_ntp.reshard.routing import forget_routing
+
+_MADE_UP_WEIGHTS = 0.02
 
 
 def _count_for_nothing(loss_func: Callable[..., Any], output: torch.Tensor) -> Any:
@@ -81,8 +87,7 @@ class DegradedRole(Role):
         built, generation = stock(*args, **kwargs), self.generation
         self.fire_recovery_drill()
         generation.publish(f"shares{generation.link.rank}", shares_of(built[0]))
-        release.set_progress(progress := generation.fetch("progress"))
-        self.reseed(progress["iteration"])
+        release.set_progress(generation.fetch("progress"))
         return built
 
     @handles("train")
@@ -100,23 +105,60 @@ class DegradedRole(Role):
         """Runs until the generation is aborted, which is also how a job's end reaches this rank."""
         generation, config = self.generation, get_model_config(model[0])
         shards = StageShards.from_json(generation.fetch(f"shards{generation.stage}"))
-        self._reshard = DegradedEnd(
-            generation.form_reshard_group(), model, shards, generation.tp_rank, generation.degree
-        )
-        if scales := self.fp8_scales(model, shards):
-            self._reshard.largest(scales.table)
-            scales.apply(self.rounds_in_next_step())
-        self.start_measuring(model, self._reshard)
-        self._padding = unwrap_model(model[0]).padding
-        config.finalize_model_grads_func = self._finish_backward
+        scales, self._padding = self.fp8_scales(model, shards), unwrap_model(model[0]).padding
         if model[0].ddp_config.overlap_grad_reduce:
             no_sync = [chunk.no_sync for chunk in model]
             config.no_sync_func = no_sync if len(model) > 1 else no_sync[0]
+        if generation.resume or generation.has_trained:  # at a launch, all teams start cold
+            self._rehearse(forward_step, model, data, config)
+        generation.link.send(Warm(generation.link.rank, generation.number))
+
+        progress, leftovers = generation.fetch("joining")
+        release.set_progress(progress)
+        self.reseed(progress["iteration"])
+        self.dealer.admit(progress["iteration"] + 1)
+        self.dealer.leftovers = leftovers and Leftovers(*leftovers)
+        self.feed.start()
+        self._reshard = DegradedEnd(
+            generation.form_reshard_group(), model, shards, generation.tp_rank, generation.degree
+        )
+        if scales:
+            self._reshard.largest(scales.table)
+            scales.apply(self.rounds_in_next_step())
+        self.start_measuring(model, self._reshard)
+        config.finalize_model_grads_func = self._finish_backward
         if get_args().manual_gc:
             gc.disable()
         while True:
             self.vitals.between_steps()
             self._run_step(forward_step, model, data, config)
+
+    def _rehearse(self, forward_step: Any, model: Any, data: Any, config: Any) -> None:
+        """A step on made-up weights, which compiles the kernels and connects the team's groups."""
+        ddp.stop_gathering_parameters(model)
+        ddp.instead_of_reducing(model, lambda params: None)
+        for param in (param for chunk in model for param in chunk.parameters()):
+            param.data.normal_(std=_MADE_UP_WEIGHTS)  # zeros would send all tokens to one expert
+        config.finalize_model_grads_func = config.grad_scale_func = None
+        release.note_iteration(release.iteration())
+        self.feed.rehearse()
+        self._run_microbatches(self.dealer.quantum, forward_step, model, data)
+        forget_routing(model)
+        device.synchronize()
+
+    def _run_microbatches(self, count: int, forward_step: Any, model: Any, data: Any) -> Any:
+        args = get_args()
+        for chunk in model:
+            chunk.zero_grad_buffer()
+        return get_forward_backward_func()(
+            forward_step_func=forward_step,
+            data_iterator=data,
+            model=model,
+            num_microbatches=count,
+            seq_length=self._padding.padded * self.generation.topology.cp,
+            micro_batch_size=1 if packs_sequences(args) else args.micro_batch_size,
+            forward_only=False,
+        )
 
     def _run_step(self, forward_step: Any, model: Any, data: Any, config: Any) -> None:
         generation, args = self.generation, get_args()
@@ -129,23 +171,14 @@ class DegradedRole(Role):
             if generation.is_over:
                 raise GenerationAborted
         self.drills.fire("param-sync", self._step)
-        share, cp = self.dealer.share(nominal_microbatches, self._step), generation.topology.cp
+        share = self.dealer.share(nominal_microbatches, self._step)
         if not config.calculate_per_token_loss:
             self._reshard.gradient_weight = self.dealer.gradient_weight(share)
-        if config.num_moe_experts:
+        if config.num_moe_experts or not share.real:
             forward_step = _with_fillers(forward_step, share.real)
         config.grad_scale_func = lambda loss: loss * loss_scale
-        for chunk in model:
-            chunk.zero_grad_buffer()
-        reports = get_forward_backward_func()(
-            forward_step_func=self.drills.around(self.pace.timed(forward_step), self._step),
-            data_iterator=data,
-            model=model,
-            num_microbatches=share.rounds,
-            seq_length=self._padding.padded * cp,
-            micro_batch_size=1 if packs_sequences(args) else args.micro_batch_size,
-            forward_only=False,
-        )
+        forward_step = self.drills.around(self.pace.timed(forward_step), self._step)
+        reports = self._run_microbatches(share.rounds, forward_step, model, data)
         if reports:
             losses.to_healthy(self._reshard, reports, speaks_for_group=generation.tp_rank == 0)
         self.pace.step_ended(self._step)

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from datetime import timedelta
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch.distributed as dist
@@ -32,7 +32,7 @@ class Generation:
         self.number, self.has_trained = order.generation, order.has_trained
         self.topology, self.mirror, self.resume = order.topology, order.mirror, order.resume
         self.layout = order.mirror.layout
-        self._agents = order.agents
+        self._agents, self.warm_up_wait = order.agents, order.warm_up_wait
         self.link, self._token = link, token
         self.cleanup = ExitStack()
 
@@ -54,6 +54,7 @@ class Generation:
         self.is_first_group = (self.team, member) == (0, 0)
         """Of the healthy TP groups in this stage."""
         self.team_ranks = world_of(teams[self.team])
+        self.has_kits = bool(order.keeping)
         self.keeps_kit = self.is_active and self.team in order.keeping
         self.world = self.team_ranks if self.is_degraded else self.layout.healthy_ranks
         self._reshard_ranks = ranks_in_stage(self.layout.healthy + self.layout.degraded, self.stage)
@@ -72,6 +73,11 @@ class Generation:
 
     def agent_of(self, rank: int) -> int:
         return rank * len(self._agents) // self.topology.world_size
+
+    @cached_property
+    def healthy_ranks_on_machine(self) -> int:
+        hosts = [self.address_of(self.agent_of(rank)).host for rank in self.layout.healthy_ranks]
+        return hosts.count(self.address_of(self.agent_of(self.link.rank)).host)
 
     def address_of(self, agent: int) -> AgentAddress:
         address = self._agents[agent]

@@ -1,5 +1,6 @@
 """A rank of a healthy replica: stock Megatron, plus snapshots and its end of any reshard group."""
 
+import time
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import cache, partial
@@ -13,7 +14,7 @@ from megatron.core.utils import unwrap_model
 from megatron.training import async_utils, get_args, global_vars
 
 from megatron_ntp import device
-from megatron_ntp.compat import async_saves, ddp, release
+from megatron_ntp.compat import async_saves, ddp, release, ride_out
 from megatron_ntp.compat.optimizer import before_step
 from megatron_ntp.compat.patches import handles
 from megatron_ntp.config import NtpConfig
@@ -22,12 +23,13 @@ from megatron_ntp.layout.batch import Share
 from megatron_ntp.layout.mirror import Key, Mirror
 from megatron_ntp.layout.placement import ranks_in_stage
 from megatron_ntp.model.audit import audit
-from megatron_ntp.protocol.messages import ExitSignal, Mirrored, Restored, StepStarted
-from megatron_ntp.rank import checkpoints
-from megatron_ntp.rank.data import Dealer
+from megatron_ntp.protocol.messages import ExitSignal, Mirrored, Restored, StepStarted, Warm
+from megatron_ntp.rank import checkpoints, salvage
+from megatron_ntp.rank.data import DataFeed, first_undrawn_step
 from megatron_ntp.rank.drills import Drills
 from megatron_ntp.rank.generation import Generation
 from megatron_ntp.rank.halt import Halt
+from megatron_ntp.rank.kit import Kit
 from megatron_ntp.rank.role import Role
 from megatron_ntp.rank.vitals import Vitals
 from megatron_ntp.reshard import losses, shards
@@ -47,25 +49,28 @@ class HealthyRole(Role):
     def __init__(
         self,
         generation: Generation,
-        dealer: Dealer,
+        feed: DataFeed,
         drills: Drills,
         vitals: Vitals,
         halt: Halt,
+        kit: Kit,
         config: NtpConfig,
         launched: float,
         report_error: Callable[[BaseException], None],
         expert_loads: dict[int, list[float]],
     ) -> None:
         """`expert_loads` outlives the generation."""
-        super().__init__(generation, dealer, drills, vitals)
+        super().__init__(generation, feed, drills, vitals)
         self._config, self._launched, self._report_error = config, launched, report_error
-        self._halt = halt
+        self._halt, self._kit = halt, kit
+        self._remainder: salvage.Remainder | None = None
         self._reshard: HealthyEnd | None = None
         self._expert_loads = expert_loads
         self._weighed: Share | None = None
         self._last_snapshot: int | None = None
         self._restored: Restored | None = None
         self._already_saved = 0
+        self._joining_step: int | None = None
 
     @handles("init_persistent_async_worker")
     def init_persistent_async_worker(
@@ -102,6 +107,7 @@ class HealthyRole(Role):
         else:
             loaded = release.iteration() > 0
             self._restored = Restored("checkpoint" if loaded else None, bytes_moved=0)
+        self._take_up_salvage(model)
         self._rounds = self.rounds_in_next_step()
         if self._scales and (self.generation.resume or not self.dealer.is_stock):
             stage = parallel_state.get_amax_reduction_group(with_context_parallel=True)
@@ -127,6 +133,17 @@ class HealthyRole(Role):
         bytes_moved, self._already_saved = totals.tolist()
         self._restored = Restored("peers", bytes_moved)
 
+    def _take_up_salvage(self, model: Any) -> None:
+        generation, kit = self.generation, self._kit
+        if generation.has_kits and self._restored:
+            teams = len(generation.layout.healthy_teams)
+            finished = salvage.agree(kit.salvage, model, generation.team, teams, generation.dp_rank)
+            kept = self.dealer.leave_out(release.iteration() + 1, finished)
+            self._restored.kept_microbatches = kept
+            kit.salvage = kit.salvage if finished[generation.team].done else None
+        self._watch = watch = salvage.StepWatch(model, lambda: generation.is_over)
+        kit.salvage_step = lambda: watch.salvage(generation.healthy_ranks_on_machine)
+
     @handles("train")
     def train(
         self,
@@ -139,19 +156,47 @@ class HealthyRole(Role):
     ) -> Any:
         self.generation.end_phase("data")
         if self.generation.layout.degraded:
-            self._open_reshard_group(model)
+            self._await_degraded_teams(model)
         self.generation.end_phase("join")
         if self._restored:
             self._restored.phases = self.generation.phases
         return stock(forward_step, model, optimizer, *args, **kwargs)
 
-    def _open_reshard_group(self, model: Any) -> None:
-        generation = self.generation
-        # Degraded ranks wait for this, so they find the datasets' index files already written.
-        if dist.get_rank() == 0:
-            generation.publish("progress", release.progress())
+    def _await_degraded_teams(self, model: Any) -> None:
+        """If they are not warm in time, they join when a commit says that they are."""
+        generation, link = self.generation, self.generation.link
         if generation.group_rank == 0:
             generation.publish(f"shards{generation.stage}", self._shards.to_json())
+        if dist.get_rank() == 0:
+            # Degraded ranks wait for this, so they find the datasets' index files already written.
+            generation.publish("progress", release.progress())
+            warm = partial(link.latest_in, generation.number, Warm)
+            link.wait(lambda: warm() or generation.is_over, generation.warm_up_wait)
+            generation.publish("warm in time", warm() is not None)
+        if are_warm := generation.fetch("warm in time"):
+            self._admit_in(release.iteration() + 1)
+        self.feed.start()
+        if are_warm:
+            self._open_reshard_group(model)
+
+    def _admit_in(self, step: int) -> None:
+        self._joining_step = step
+        self.dealer.admit(step)
+
+    def _join_late(self, model: Any) -> float:
+        """Returns the seconds that it took."""
+        began = time.monotonic()
+        if self._scales:
+            self._snapshots.wait_until_copied()
+            self._scales.capture(self._rounds)
+        with ride_out.suspended(self.generation.aborter):
+            self._open_reshard_group(model)
+        return time.monotonic() - began
+
+    def _open_reshard_group(self, model: Any) -> None:
+        generation = self.generation
+        if dist.get_rank() == 0:
+            generation.publish("joining", (release.progress(), self.dealer.leftovers))
         degraded = [
             DegradedRank(tp_rank, len(group), generation.fetch(f"shares{rank}"))
             for group in (replica[generation.stage] for replica in generation.layout.degraded)
@@ -159,8 +204,10 @@ class HealthyRole(Role):
         ]
         self._reshard = HealthyEnd(generation.form_reshard_group(), model, self._shards, degraded)
         generation.cleanup.callback(self._reshard.close)
+        self._rounds = self.rounds_in_next_step()
         if self._scales:
             self._reshard.largest(self._scales.table)
+            self._scales.apply(self._rounds)
         self.start_measuring(model, self._reshard)
 
     def _open_mirror(self, optimizer: Any) -> None:
@@ -172,10 +219,7 @@ class HealthyRole(Role):
         agents = [generation.agent_of(rank) for rank in generation.world]
         self._owners_in_agent = agents.count(agent)
         if not generation.resume:
-            ranks = [generation.address_of(each).host for each in agents].count(
-                generation.address_of(agent).host
-            )
-            teams = len(generation.layout.healthy_teams)
+            ranks, teams = generation.healthy_ranks_on_machine, len(generation.layout.healthy_teams)
             needed = budget.peak_bytes(self._snapshots.nbytes, teams, ranks, len(stores))
             budget.require(needed, self._config.mirror_memory)
             dist.barrier()  # a slower rank would count the others' slots as memory in use
@@ -201,8 +245,12 @@ class HealthyRole(Role):
             if self.drills.any_in(iteration + 1):
                 generation.wait_for_commit(iteration)  # so that a drill always costs the same
         self._halt.gate()
+        report = StepStarted(generation.number, iteration + 1, self._restored)
+        if not self._reshard and self._joining_step == iteration + 1:
+            report.joining_seconds = self._join_late(model)
+        report.without_degraded = self.dealer.has_degraded_teams and not self._reshard
         if dist.get_rank() == len(generation.world) - 1:
-            generation.link.send(StepStarted(generation.number, iteration + 1, self._restored))
+            generation.link.send(report)
         self._restored = None
         if self._reshard:
             loss_scale = args[0].get_loss_scale()
@@ -226,6 +274,8 @@ class HealthyRole(Role):
                 return
             _write_scalars(commit.scalars, iteration)
             pausing = commit.pause_next
+            if commit.admits and self.dealer.has_degraded_teams and not self._joining_step:
+                self._admit_in(first_undrawn_step(iteration))
         if pausing:
             self._halt.publish_save(async_utils.maybe_finalize_async_save, blocking=True)
         self._last_snapshot = iteration
@@ -256,6 +306,10 @@ class HealthyRole(Role):
         nominal, step = kwargs["num_microbatches"], release.iteration() + 1
         share = self.dealer.share(nominal, None if kwargs["forward_only"] else step)
         kwargs["num_microbatches"] = share.rounds
+        if not kwargs["forward_only"]:
+            # Delayed fp8 has scales that other teams took part in, and that no restore could check.
+            self._watch.begin_step(share, self._last_snapshot == step - 1 and not self._scales)
+            kwargs["forward_step_func"] = self._watch.watched(kwargs["forward_step_func"])
         if self.generation.topology.pp == 1:  # a pipeline's stages are at different microbatches
             kwargs["forward_step_func"] = self._halt.gated(kwargs["forward_step_func"])
         if kwargs["forward_only"]:
@@ -267,7 +321,11 @@ class HealthyRole(Role):
             self._weighed = share
         if self._reshard:
             kwargs["forward_step_func"] = self.pace.timed(kwargs["forward_step_func"])
+        if share.order is not None:
+            self._remainder, self._kit.salvage = salvage.Remainder(self._kit.salvage, share), None
         reports = schedule(**kwargs)
+        if self._remainder:
+            reports, self._remainder = self._remainder.complete_reports(reports), None
         self._halt.gate()
         if reports and any(pair.numel() != 2 for pair in reports[0].values()):
             raise UserError(
@@ -288,6 +346,10 @@ class HealthyRole(Role):
         self, stock: Callable[..., None], model: Any, num_tokens: Any = None, **kwargs: Any
     ) -> None:
         generation, reshard = self.generation, self._reshard
+        self._halt.gate()
+        if self._remainder:
+            self._remainder.complete_sums(model, num_tokens)
+        self._watch.end_backward()
         if reshard and self.tally:
             reshard.gradients_ready()
             self.tally.receive(

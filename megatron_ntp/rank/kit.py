@@ -9,6 +9,7 @@ from megatron_ntp.compat.abort import Aborter
 from megatron_ntp.compat.kept_modules import KeptModules
 from megatron_ntp.compat.team_groups import GroupMaker, TeamGroups
 from megatron_ntp.rank.generation import Generation
+from megatron_ntp.rank.salvage import Salvage
 
 
 class Kit:
@@ -18,6 +19,9 @@ class Kit:
         self.groups = TeamGroups()
         self._modules = KeptModules()
         self._chunks: list[Any] = []
+        self.salvage_step: Callable[[], Salvage | None] = lambda: None
+        """The generation's way to get `salvage`."""
+        self.salvage: Salvage | None = None
         self.parked_in: int | None = None
         """The generation that left it fit for another."""
 
@@ -37,13 +41,14 @@ class Kit:
 
     def park(self, generation: int) -> None:
         """Call this where the whole team has halted."""
+        salvage = self.salvage_step()
         if self._modules.detach(self._chunks, self._maker.made):
-            self.parked_in = generation
+            self.parked_in, self.salvage = generation, salvage
 
     def leave(self) -> None:
         """Let go of all that is the generation's."""
         ddp.dismantle(self._chunks)
-        self._chunks = []
+        self._chunks, self.salvage_step = [], lambda: None
         vars(self).pop("_maker", None)
         self.groups.leave_world()
 
@@ -51,4 +56,5 @@ class Kit:
         """Let go of the rest. Returns groups, whose destructors may block."""
         groups = self.groups.release()
         self.groups, self._modules, self.parked_in = TeamGroups(), KeptModules(), None
+        self.salvage = None
         return groups

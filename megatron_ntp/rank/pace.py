@@ -7,16 +7,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
-from megatron.training import get_args
 
 from megatron_ntp import device
-from megatron_ntp.rank.data import Dealer
+from megatron_ntp.rank.data import Dealer, first_undrawn_step
 from megatron_ntp.reshard.group import ReshardGroup
 
 TIMED_STEPS = 8
 PERIOD = 200
 """The first steps of each period are timed, but for its very first, which may compile kernels."""
-_BATCHES_PREFETCHED_BY_A_WORKER = 2
 
 
 class Pace:
@@ -37,11 +35,9 @@ class Pace:
 
     def step_ended(self, step: int) -> None:
         if self._steps % PERIOD == TIMED_STEPS:
-            # The loaders have drawn ahead under the present deal, at most a step for each batch.
-            ahead = _BATCHES_PREFETCHED_BY_A_WORKER * get_args().num_workers
             seconds = self._slowest_in_each_team()
             if all(each > 0 for each in seconds):  # after a cut, some are missing or NaN
-                self._dealer.revise(step + ahead + 1, seconds)
+                self._dealer.revise(first_undrawn_step(step), seconds)
         self._steps += 1
 
     def _slowest_in_each_team(self) -> list[float]:

@@ -11,7 +11,7 @@ from megatron_ntp.compat import release
 from megatron_ntp.compat.patches import handles
 from megatron_ntp.layout.shards import StageShards
 from megatron_ntp.model.fp8 import has_delayed_scaling
-from megatron_ntp.rank.data import Dealer
+from megatron_ntp.rank.data import DataFeed
 from megatron_ntp.rank.drills import Drills
 from megatron_ntp.rank.generation import Generation
 from megatron_ntp.rank.pace import Pace
@@ -30,9 +30,10 @@ class Role:
     tally: RouterTally | None = None
 
     def __init__(
-        self, generation: Generation, dealer: Dealer, drills: Drills, vitals: Vitals
+        self, generation: Generation, feed: DataFeed, drills: Drills, vitals: Vitals
     ) -> None:
-        self.generation, self.dealer, self.drills, self.vitals = generation, dealer, drills, vitals
+        self.generation, self.feed, self.drills, self.vitals = generation, feed, drills, vitals
+        self.dealer = feed.dealer
 
     def reseed(self, iteration: int) -> None:
         """Fresh dropout masks, which differ between ranks just where stock's do."""

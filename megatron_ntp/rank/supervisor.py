@@ -290,17 +290,18 @@ class Supervisor:
         feed = DataFeed(dealer, generation.is_degraded, self._datasets)
         handlers: list[Any] = [stack.enter_context(closing(feed))]
         if generation.is_degraded:
-            handlers.append(DegradedRole(generation, dealer, self._drills, self._vitals))
+            handlers.append(DegradedRole(generation, feed, self._drills, self._vitals))
         else:
             observer = Observer(self._link, generation.number, self._drills, halt.is_no_garbage)
             handlers += [observer, halt]
             handlers.append(
                 HealthyRole(
                     generation,
-                    dealer,
+                    feed,
                     self._drills,
                     self._vitals,
                     halt,
+                    self._kit,
                     self._config,
                     self._launched,
                     self._report_error,

@@ -48,6 +48,13 @@ class RouterTally:
                 entry.values += self._summed_losses[name]
 
 
+def forget_routing(chunks: Sequence[Any]) -> None:
+    """Drop what the routers have counted since the last step."""
+    for counts in routers.token_counts(chunks):
+        counts.zero_()
+    get_moe_metrics_tracker().clear()
+
+
 def weigh_logged_losses(factor: float) -> None:
     for entry in get_moe_metrics_tracker().metrics.values():
         entry.values *= factor

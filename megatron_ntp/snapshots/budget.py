@@ -29,8 +29,17 @@ def peak_bytes(snapshot: int, healthy: int, ranks: int, copies: int) -> int:
     return int(snapshot * healthy / max(healthy - 1, 1)) * 2 * ranks * copies
 
 
+def _available() -> float:
+    return min(psutil.virtual_memory().available, _cgroup_limit())
+
+
+def can_spare(nbytes: int) -> bool:
+    """For the length of a recovery, in which the mirror grows too."""
+    return nbytes < _available() / 4
+
+
 def require(needed: int, allowed_gib: float | None) -> None:
-    available = min(psutil.virtual_memory().available, _cgroup_limit())
+    available = _available()
     if allowed_gib is not None:
         available = allowed_gib * GIB
     if needed > available:

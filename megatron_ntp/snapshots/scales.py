@@ -83,11 +83,10 @@ class Fp8Scales:
 
     def apply(self, microbatches: int) -> None:
         """Give the table's scales to layers that will run in steps of so many microbatches."""
-        if not self.table.any():
-            return
-        recipe = get_fp8_recipe(self._config)
-        for layer in (layer for name in self._names for layer in self._layers[name]):
-            te_state.prepare_scales(layer, recipe)
+        if self.table.any():
+            recipe = get_fp8_recipe(self._config)
+            for layer in (layer for name in self._names for layer in self._layers[name]):
+                te_state.prepare_scales(layer, recipe)
         for direction, tensors in _TENSORS.items():
             factor = self._gradient_factor(microbatches) if direction == "scaling_bwd" else 1
             for entry, states in self._each_known(direction):

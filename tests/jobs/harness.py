@@ -21,6 +21,8 @@ SAVES_WHOLE_TENSORS = "--save-interval 1000 --dist-ckpt-optim-fully-reshardable"
 # A rank that uses CPU is never taken for silent, so a busy machine needs no longer. On a real GPU,
 # ranks that share it take seconds to connect and to compile.
 QUICK = f"--ntp-hang-timeout {20 if has_real_gpu() else 2}"
+# So that a job's layouts do not depend on how busy the machine is.
+PATIENT = "--ntp-warm-up-wait 120"
 
 _NO_BEARING_ON_THE_CURVE = re.compile(r"--exit-signal-handler|--num-workers \d+")
 _DEPENDS_ON_REPLICAS = re.compile("dropout|bf16|fp16|decrease-batch-size")
@@ -92,7 +94,7 @@ class Launcher(ExitStack):
             "" if "--train-samples" in spec.flags else f"--train-iters {spec.steps}",
             f"--save {directory}/saved {SAVES_WHOLE_TENSORS}" if spec.saves else "",
             spec.flags,
-            "--enable-ntp" if ntp else "",
+            f"--enable-ntp {PATIENT}" if ntp else "",
             f"--ntp-spares {spares}" if spares else "",
             flags,
         ]

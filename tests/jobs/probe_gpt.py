@@ -28,6 +28,7 @@ PROBE = json.loads(os.environ["PROBE"])
 DIRECTORY = Path(PROBE["directory"])
 RANK = int(os.environ["MEGATRON_NTP_RANK"])
 NUMBERS = WeakIdKeyDictionary()
+COMPILED = set()
 TE_BASE = "transformer_engine.pytorch.module.base"
 
 
@@ -135,6 +136,35 @@ def burn(seconds):
         pass
 
 
+def compile_new_shape(seconds):
+    """As kernels are: once in a process for each TP degree, and not to be interrupted."""
+    degree = parallel_state.get_tensor_model_parallel_world_size()
+    if degree not in COMPILED and get_train_state().iteration > 0:
+        record("compiling", degree=degree)
+        time.sleep(seconds)
+    COMPILED.add(degree)
+
+
+def meet_in_second_microbatch(model, victim, step, stale=None):
+    """The victim dies once each first stage is there. Those go on when they have heard of it."""
+    from megatron_ntp.compat.groups import is_cut
+
+    if get_train_state().iteration + 1 != step or (DIRECTORY / "struck-meeting").exists():
+        return
+    model.passes = getattr(model, "passes", 0) + 1
+    if model.passes != 2 or not unwrap_model(model).pre_process:
+        return
+    (DIRECTORY / f"met-{RANK}").touch()
+    while not is_cut():
+        stage = torch.distributed.get_world_size() // get_args().pipeline_model_parallel_size
+        is_committed = f'"iteration": {step - 1},' in (DIRECTORY / "events.jsonl").read_text()
+        if victim == RANK and is_committed and len([*DIRECTORY.glob("met-*")]) == stage:
+            strike("meeting", "kill")
+        time.sleep(0.01)
+    if stale == RANK:
+        next(model.parameters()).data += 1
+
+
 def forward_step(data_iterator, model):
     step = get_train_state().iteration + 1
     if (duration := DIRECTORY / "exit-after-seconds").exists():  # the flag takes whole minutes
@@ -143,6 +173,8 @@ def forward_step(data_iterator, model):
         model.was_probed = True
         if PROBE.get("identities"):
             record_identities(unwrap_model(model))
+        if "compile_seconds" in PROBE:
+            compile_new_shape(PROBE["compile_seconds"])
         if PROBE.get("hook"):  # which would halve the output twice, if it were added twice
             unwrap_model(model).decoder.register_forward_hook(lambda _, inputs, output: output / 2)
         if PROBE.get("resources"):
@@ -172,6 +204,8 @@ def forward_step(data_iterator, model):
         record("step", step=step)
     time.sleep(PROBE.get("delay", {}).get(str(RANK), PROBE.get("pace", 0)))
     burn(PROBE.get("burn", {}).get(str(RANK), 0))
+    if "meet" in PROBE:
+        meet_in_second_microbatch(model, **PROBE["meet"])
     outcome = misbehave(step)
     forward = measured_forward if PROBE.get("activations") else pretrain_gpt.forward_step
     output, loss_func = forward(data_iterator, model)

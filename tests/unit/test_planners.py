@@ -362,3 +362,28 @@ def test_ragged_groups():
 def test_at_its_pace_a_slow_pipeline_ends_with_a_healthy_one(speed, microbatches, bubble):
     share = microbatches * batch.pace(speed, microbatches, bubble)
     assert (share + bubble) / speed == pytest.approx(microbatches + bubble)
+
+
+@given(st.data(), st.integers(1, 4), st.integers(1, 3), st.integers(1, 2), st.integers(1, 4))
+def test_an_interrupted_step_has_each_microbatch_once(data, teams, dp_size, quantum, runs):
+    rounds = runs * quantum
+    total = teams * dp_size * rounds
+    in_turns, finished, trained = data.draw(st.booleans()), [], []
+    for team in range(teams):
+        done, rows = data.draw(st.integers(0, runs)) * quantum, set()
+        for rank in range(dp_size):
+            share = batch.share_of([dp_size * rounds] * teams, team, dp_size, rank, quantum)
+            if in_turns:
+                share = share._replace(first=team * dp_size + rank, stride=teams * dp_size)
+            trained += map(share.microbatch, range(done))
+            rows.add(batch.Finished.of(done, share, rank))
+        (row,) = rows
+        finished.append(row)
+    left = batch.unfinished(finished, dp_size)
+    counts = batch.deal_few(len(left), [1.0] * teams, dp_size * quantum)
+    for team in range(teams):
+        for rank in range(dp_size):
+            share = batch.share_of(counts, team, dp_size, rank, quantum)._replace(order=left)
+            assert share.rounds >= quantum
+            trained += map(share.microbatch, range(share.real))
+    assert sorted(trained) == list(range(total))
