@@ -104,7 +104,8 @@ class Aborter:
         """If set, training goes on past a cut (see `ride_out.py`). It is given a shared group's
         error, and returns once the cut that explains it has come."""
         self.shared_operations = 0
-        """Counted only while `rides_out` is not set."""
+        self.has_left_work = False
+        """Whether training went on past an operation that could still write its output."""
         self.thread = _ThreadState()
         self._owner, self._helper = threading.current_thread(), _Helper()
         self._awaited = {self._helper.outcomes}

@@ -52,6 +52,13 @@ def around_starting_each_reduction(
         group.start_grad_sync = partial(_through, hook, group.start_grad_sync)
 
 
+def around_starting_each_gather(
+    chunks: Sequence[Any], hook: Callable[[Callable[[], None]], None]
+) -> None:
+    for group in _bucket_groups(chunks):
+        group.start_param_sync = partial(_through, hook, group.start_param_sync)
+
+
 def after_all_reductions(chunks: Sequence[Any], hook: Callable[[], None]) -> None:
     """That is before `finalize_model_grads` sums norm and tied-embedding gradients across ranks."""
     last = chunks[-1]

@@ -39,6 +39,9 @@ class _ReduceScatter:
         self._work.wait()
         self._output.copy_(self._mine)
 
+    def is_completed(self) -> bool:
+        return False  # its output is written only by `wait`
+
 
 def make_waits_abortable() -> None:
     """For a job on CPU. This runs for each collective, so its usual path makes just one call."""

@@ -32,7 +32,7 @@ NEEDED = {
     ),
     "megatron.core.distributed.param_and_grad_buffer:_ParamAndGradBucketGroup": (
         "check_grads golden_per_param_grad_ready_counts is_last_microbatch params "
-        "per_param_grad_ready_counts register_grad_ready start_grad_sync"
+        "per_param_grad_ready_counts register_grad_ready start_grad_sync start_param_sync"
     ),
     "megatron.core.distributed.param_and_grad_buffer:_ParamAndGradBuffer": (
         "buckets data_parallel_group"

@@ -47,7 +47,15 @@ class _SharedWork:
         self._aborter, self._work = aborter, work
 
     def wait(self, *args: Any, **kwargs: Any) -> Any:
-        return _attempt(self._aborter, lambda: self._work.wait(*args, **kwargs))
+        outcome = _attempt(self._aborter, lambda: self._work.wait(*args, **kwargs))
+        if outcome is _SKIPPED and not (self._work is _SKIPPED or self._has_ended()):
+            self._aborter.has_left_work = True
+        return outcome
+
+    def _has_ended(self) -> bool:
+        with suppress(RuntimeError):
+            return self._work.is_completed()
+        return False
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._work, name)
@@ -100,8 +108,8 @@ def _route(name: str, guarded: _Method) -> None:
         aborter = Aborter.current
         if aborter is None or group in aborter.team.groups:
             return stock(group, *args, **kwargs)
+        aborter.shared_operations += 1
         if not aborter.rides_out:
-            aborter.shared_operations += 1
             return stock(group, *args, **kwargs)
         return guarded(aborter, partial(stock, group, *args, **kwargs))
 

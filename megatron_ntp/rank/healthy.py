@@ -141,7 +141,9 @@ class HealthyRole(Role):
             kept = self.dealer.leave_out(release.iteration() + 1, finished)
             self._restored.kept_microbatches = kept
             kit.salvage = kit.salvage if finished[generation.team].done else None
-        self._watch = watch = salvage.StepWatch(model, lambda: generation.is_over)
+        self._watch = watch = salvage.StepWatch(
+            model, generation.aborter, lambda: generation.is_over
+        )
         kit.salvage_step = lambda: watch.salvage(generation.healthy_ranks_on_machine)
 
     @handles("train")

@@ -1,7 +1,7 @@
 """Carries the gradients of a team's finished microbatches over a fault, so that it redoes none.
 
-They are good if no reduction had begun, and if they were computed from the right parameters. A cut
-can leave a gather of parameters unfinished, so those are compared with the restored ones.
+They are good if nothing that went into them came through a group that a cut ends. The one exception
+is the gathering of parameters, as those can be compared with the restored ones.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,6 +15,7 @@ from megatron.core.transformer.moe.moe_logging import get_moe_metrics_tracker
 
 from megatron_ntp import device
 from megatron_ntp.compat import ddp, release, routers
+from megatron_ntp.compat.abort import Aborter
 from megatron_ntp.layout.batch import Finished, Share
 from megatron_ntp.reshard.losses import Report
 from megatron_ntp.reshard.shards import bit_sum, named_parameters
@@ -39,6 +40,8 @@ def _routers_sums(chunks: Sequence[Any]) -> dict[Any, torch.Tensor]:
 class _Step:
     iteration: int
     share: Share
+    shared_operations: int
+    """The aborter's count, if the step has had none but gathers of parameters."""
     forward_passes: int = 0
     reports: list[Report] = field(default_factory=list)
     tokens: list[torch.Tensor] = field(default_factory=list)
@@ -58,17 +61,21 @@ class Salvage:
 class StepWatch:
     """Follows a healthy rank's steps, and holds back the reductions that would spoil a salvage."""
 
-    def __init__(self, chunks: Sequence[Any], is_stopping: Callable[[], bool]) -> None:
-        self._chunks, self._is_stopping = chunks, is_stopping
+    def __init__(
+        self, chunks: Sequence[Any], aborter: Aborter, is_stopping: Callable[[], bool]
+    ) -> None:
+        self._chunks, self._aborter, self._is_stopping = chunks, aborter, is_stopping
         self._unreduced: _Step | None = None
         self._held: list[Callable[[], None]] = []
         self._may_hold = self._must_hold = False
         ddp.around_starting_each_reduction(chunks, self._reduce)
+        ddp.around_starting_each_gather(chunks, self._gather)
 
     def begin_step(self, share: Share, can_be_salvaged: bool) -> None:
         self._may_hold, self._must_hold = True, share.order is not None
         is_wanted = can_be_salvaged and not self._must_hold
-        self._unreduced = _Step(release.iteration(), share) if is_wanted else None
+        step = _Step(release.iteration(), share, self._aborter.shared_operations)
+        self._unreduced = step if is_wanted else None
 
     def watched(self, forward_step: Callable[..., Any]) -> Callable[..., Any]:
         if not (step := self._unreduced):
@@ -87,6 +94,12 @@ class StepWatch:
 
         return forward
 
+    def _gather(self, start: Callable[[], None]) -> None:
+        before = self._aborter.shared_operations
+        start()
+        if self._unreduced:
+            self._unreduced.shared_operations += self._aborter.shared_operations - before
+
     def _reduce(self, start: Callable[[], None]) -> None:
         if self._may_hold and (self._must_hold or self._is_stopping()):
             self._held.append(start)
@@ -102,6 +115,9 @@ class StepWatch:
     def salvage(self, ranks_on_machine: int) -> Salvage | None:
         """Call this at a gate, where each forward pass so far has had its backward pass."""
         if not (step := self._unreduced) or not step.forward_passes:
+            return None
+        # Such as a pipeline of two interleaved stages, which sends half its tensors over the world.
+        if step.shared_operations != self._aborter.shared_operations or self._aborter.has_left_work:
             return None
         gradients = _gradients(self._chunks)
         if not budget.can_spare(ranks_on_machine * sum(g.nbytes for g in gradients.values())):

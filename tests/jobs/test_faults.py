@@ -168,10 +168,10 @@ def test_drain_and_restore_repeat_no_step(jobs):
     same_steps = stop(job, spec)
     assert layouts(job)[:3] == [[4, 4], [3, 4], [2, 4]] and layouts(job)[-1] == [4, 4]
     assert not blamed(job)
-    # Each step's four microbatches ran once.
-    assert Counter(r["step"] for r in probed(job, "step") if r["rank"] in (0, 4)) == dict.fromkeys(
-        column(job, "iteration"), 4
-    )
+    # Each step's four microbatches ran once. A degraded replica also rehearses one.
+    expected = Counter(dict.fromkeys(column(job, "iteration"), 4))
+    expected.update(e["iteration"] for e in job.events("reconfigured") if e["tp_sizes"] != [4, 4])
+    assert Counter(r["step"] for r in probed(job, "step") if r["rank"] in (0, 4)) == expected
     assert_same_curve(job, jobs.stock(same_steps))
     assert "is not running" in job.command("drain", "--rank", 1).stderr
 

@@ -8,13 +8,20 @@ from jobs import OVERLAPPED
 from test_experts import MOE, SHARED_AND_BIASED
 
 BATCH = f"{OVERLAPPED} --micro-batch-size 1 --global-batch-size 12"
+OTHER_BATCH = "--micro-batch-size 1 --global-batch-size 12"
 EXPERTS = f"{MOE} {SHARED_AND_BIASED} --expert-model-parallel-size 2"
 CASES = {
     "pipelines": Spec(2, 2, 3, BATCH, pp=2, saves=True),
-    "interleaved, per token": Spec(1, 3, 3, f"{BATCH} {INTERLEAVED} {PER_TOKEN}", pp=2, saves=True),
+    "interleaved, per token": Spec(
+        1, 2, 3, f"{OTHER_BATCH} {INTERLEAVED} {PER_TOKEN} --num-layers 6", pp=3, saves=True
+    ),
+    "stages that talk over the world's group": Spec(
+        1, 3, 3, f"{BATCH} {INTERLEAVED}", pp=2, saves=True
+    ),
     "experts": Spec(1, 4, 3, f"{BATCH} {EXPERTS}", saves=True),
     "NCCL": Spec(2, 2, 3, BATCH, saves=True, on_gpu=True),
 }
+KEPT = {"pipelines": 6, "interleaved, per token": 6, "experts": 4, "NCCL": 2}
 IN_MID_STEP = {"meet": {"victim": 1, "step": 3}}
 
 
@@ -23,7 +30,7 @@ def test_finished_microbatches_are_kept(jobs, name):
     spec = CASES[name]
     job = jobs.run(spec, probe=IN_MID_STEP)
     (kept,) = column(job, "kept_microbatches", "reconfigured")
-    assert kept == {"pipelines": 6, "interleaved, per token": 8, "experts": 4, "NCCL": 2}[name]
+    assert kept == KEPT.get(name, 0)
     assert_same_curve(job, jobs.stock(spec))
     assert_same_state(job, jobs.stock(spec))
 
