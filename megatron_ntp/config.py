@@ -80,7 +80,9 @@ class NtpConfig:
     failed_ranks: Sequence[int] = _flag((), "start without these", type=_ranks, metavar="3,6")
     min_tp_size: int = _flag(1, "drop a replica below this degree", type=at_least(1), metavar="N")
     batch_policy: str = _flag(
-        "exact", "keep the global batch, or give slow replicas less", choices=("exact", "shrink")
+        "exact",
+        "keep the global batch, give slow replicas less, or keep it while that is cheap",
+        choices=("exact", "shrink", "auto"),
     )
     hang_timeout: float = _flag(
         60.0, "how long a silent rank is given", type=at_least(1, float), metavar="SECONDS"

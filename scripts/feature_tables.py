@@ -20,6 +20,8 @@ def _flags(row: Supported) -> str:
 
 
 def _degraded(row: Supported) -> str:
+    if row.is_done_by_ntp:
+        return f"NTP turns these off, as it {row.is_done_by_ntp}"
     match row.degraded:
         case Same():
             return "does the same"
@@ -31,6 +33,8 @@ def _degraded(row: Supported) -> str:
 
 def _refused_flags(row: Unsupported) -> str:
     def shown(pattern: str) -> str:
+        if refused := row.only.get(pattern):
+            return f"`--{pattern}` ({', '.join(f'`{value}`' for value in refused)})"
         allowed = " or ".join(f"`{value}`" for value in row.unless.get(pattern, ()))
         return f"`--{pattern}`" + (f" (unless {allowed})" if allowed else "")
 

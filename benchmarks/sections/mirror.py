@@ -31,9 +31,10 @@ from megatron_ntp.snapshots.store import MirrorClient, MirrorStore
 
 with quietly():
     from megatron_ntp.snapshots.snapshot import Snapshots
-    from megatron_ntp.snapshots.state import TENSORS_PER_PARAMETER, Held
+    from megatron_ntp.snapshots.state import Held
 
 SHARD_BYTES, PARAMETERS = 10**9, 10
+ADAMS_ENTRIES = ("", "exp_avg", "exp_avg_sq")
 SHARE_OF_PLAIN = 0.8
 PAUSE_SECONDS = 3.0
 """Stands for a recovery's restore, and then for a step: the time in which a slot is prepared."""
@@ -74,15 +75,14 @@ def _server(serve: Callable[[socket.socket, int], None], size: int) -> Iterator[
 
 
 def _shard(size: int) -> tuple[Any, StageShards]:
-    numel = size // (4 * TENSORS_PER_PARAMETER * PARAMETERS)
+    numel = size // (4 * len(ADAMS_ENTRIES) * PARAMETERS)
     spans = {f"p{n}": (n * numel, (n + 1) * numel) for n in range(PARAMETERS)}
     params = [
         ParamInfo(name, (numel, 1), None, 1, False, 0, span, Grid(1, 1, 1))
         for name, span in spans.items()
     ]
     held = {
-        name: Held((0, numel), [torch.rand(numel) for _ in range(TENSORS_PER_PARAMETER)])
-        for name in spans
+        name: Held((0, numel), {key: torch.rand(numel) for key in ADAMS_ENTRIES}) for name in spans
     }
     state = SimpleNamespace(is_sharded=True, buffers=[], held=held)
     return state, StageShards(1, [numel * PARAMETERS], params)

@@ -6,8 +6,8 @@ from megatron_ntp.agent.flags import Launch
 from megatron_ntp.config import NtpConfig
 from megatron_ntp.protocol.messages import Welcome
 
-# PyTorch's watchdog ends a process whose collective fails or times out, and NVLink SHARP
-# communicators cannot be aborted. These are set whatever the user's script says.
+# PyTorch's watchdog ends a process whose collective fails or times out. These are set whatever
+# the user's script says.
 _SURVIVAL = {
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
     "TORCH_NCCL_BLOCKING_WAIT": "0",
@@ -21,7 +21,6 @@ _SURVIVAL = {
     "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "0",
     # PyTorch's old NCCL backend, in the releases that have both.
     "TORCH_DIST_USE_NCCL2": "0",
-    "NCCL_NVLS_ENABLE": "0",
 }
 _OLD_SPELLINGS = ("NCCL_ASYNC_ERROR_HANDLING", "NCCL_BLOCKING_WAIT")
 

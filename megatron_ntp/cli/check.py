@@ -1,19 +1,16 @@
 """The `check` command: Megatron's own parser and validation, NTP's refusals, and the cost model."""
 
-import argparse
 import io
 import json
 import os
 import sys
 from contextlib import redirect_stdout
-from typing import Any
 
 import msgspec
 
-from megatron_ntp.compat import offers, patches, stdlib
+from megatron_ntp.compat import patches
 from megatron_ntp.compat.quiet import quietly
 from megatron_ntp.config import NtpConfig, Parser, at_least
-from megatron_ntp.console import say
 from megatron_ntp.errors import UserError
 from megatron_ntp.estimate.cost.loss import (
     LossEstimate,
@@ -25,7 +22,7 @@ from megatron_ntp.layout.placement import place
 from megatron_ntp.units import GIB
 
 
-def _validated(arguments: list[str], config: NtpConfig, world_size: int) -> Any:
+def _pretend_to_be_a_rank(world_size: int) -> None:
     os.environ.update(
         CUDA_VISIBLE_DEVICES="",
         CUDA_DEVICE_MAX_CONNECTIONS="1",
@@ -33,41 +30,24 @@ def _validated(arguments: list[str], config: NtpConfig, world_size: int) -> Any:
         WORLD_SIZE=str(world_size),
     )
     patches.install()
-    from megatron.training import argument_utils
-    from megatron.training import arguments as megatron_arguments
-
-    from megatron_ntp.compat import release
-    from megatron_ntp.compat.parsed_flags import last_batch_size
-    from megatron_ntp.rank import fallbacks
-    from megatron_ntp.rank.arguments import ArgumentChecks, rejections
-
-    fallbacks.Fallbacks(announce=False)
-    sys.argv = ["pretrain_gpt.py", *arguments]
-    stdlib.raise_on_bad_flags()
-    args = megatron_arguments.parse_args()
-    with patches.handled_by(ArgumentChecks(config, arguments, is_first_rank=False)):
-        megatron_arguments.validate_args(args, {})
-    # The model's shape is checked here, where there may be no TE for the job to use.
-    without_te = argparse.Namespace(**vars(args) | fallbacks.WITHOUT_TE | {"fp8": None})
-    with rejections():
-        model = argument_utils.gpt_config_from_args(without_te)
-        release.finalize(argument_utils.pretrain_cfg_container_from_args(without_te, model))
-    if notice := offers.untested_notice():
-        say(notice)
-    args.global_batch_size = last_batch_size(args)
-    return args
 
 
-def _say_no(reasons: dict[str, str], refused: list[str], as_json: bool) -> int:
-    steps = {"step_seconds": None, "degraded_step_seconds": None}
-    result = {"ok": False, **steps, "refused": refused, "reasons": reasons}
+def _say_no(reasons: dict[str, str], refused: list[str], unknown: list[str], as_json: bool) -> int:
+    figures = dict.fromkeys(["step_seconds", "degraded_step_seconds", "degraded_throughput"])
+    result = {"ok": False, **figures, "refused": refused, "reasons": reasons, "unknown": unknown}
     lines = (f"  {flag}: {reason}" for flag, reason in reasons.items())
-    text = "\n".join(["No: this job cannot run with NTP.", *lines])
+    text = "\n".join(["No: this job cannot run with NTP.", *lines, *_not_judged(unknown)])
     print(json.dumps(result, indent=2) if as_json else text)
     return 1
 
 
-def _describe(loss: LossEstimate, warning: str | None) -> str:
+def _not_judged(unknown: list[str]) -> list[str]:
+    advice = "If they are your script's own, give the script before them."
+    line = f"Not judged, as this Megatron has no such flag or value: {' '.join(unknown)}. {advice}"
+    return [line] if unknown else []
+
+
+def _describe(loss: LossEstimate, policy: str, notes: list[str]) -> str:
     def memory(size: int) -> str:
         overflow = " - does not fit" if size > loss.gpu_capacity_bytes else ""
         return f"{size / GIB:.1f} of {loss.gpu_capacity_bytes / GIB:.0f} GiB{overflow}"
@@ -81,9 +61,10 @@ def _describe(loss: LossEstimate, warning: str | None) -> str:
         "step after one loss": "none: the job ends",
         "GPU memory": memory(loss.gpu_memory_bytes),
     }
-    if degraded := loss.degraded_step_seconds:
+    if (degraded := loss.degraded_step_seconds) and (throughput := loss.degraded_throughput):
         rows |= {
             "step after one loss": f"{degraded:.3g} s ({degraded / step - 1:+.1%})",
+            "tokens a second after one loss": f"{throughput:.1%}, with batch policy {policy}",
             "  after one loss, healthy rank": memory(loss.healthy_gpu_memory_bytes),
             "  after one loss, degraded rank": memory(loss.degraded_gpu_memory_bytes),
             "host memory for the mirror": f"{loss.mirror_bytes_per_rank / GIB:.1f} GiB a rank",
@@ -92,7 +73,7 @@ def _describe(loss: LossEstimate, warning: str | None) -> str:
         rows["network for the mirror"] = f"{rate / 1e9:.2g} GB/s a node, each way"
     table = [f"  {label:32}{value}" for label, value in rows.items()]
     heading = "Yes: this job can run with NTP. Estimated by the cost model:"
-    return "\n".join(filter(None, [heading, *table, warning]))
+    return "\n".join([heading, *table, *notes])
 
 
 def main(argv: list[str]) -> int:
@@ -105,20 +86,26 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--hardware", default="h100", help="a100, h100, h200, gb200 or a file")
     parser.add_argument("--json", action="store_true")
     options, rest = parser.parse_known_args(argv)
+    script = None
     if rest and rest[0].endswith(".py"):
         if not os.path.isfile(script := rest.pop(0)):
             raise UserError(f"the script {script} does not exist")
-        # It is not run, but the Megatron beside it is the one that its job would import.
+        # The Megatron beside it is the one that its job would import.
         sys.path.insert(0, os.path.dirname(os.path.realpath(script)))
     config, arguments = NtpConfig.split_from([*rest, "--enable-ntp"])
+    unknown: list[str] = []
     try:
         config.check_against(options.world_size)
         with quietly(), redirect_stdout(io.StringIO()):
-            args = _validated(arguments, config, options.world_size - config.spares)
+            _pretend_to_be_a_rank(options.world_size - config.spares)
+            from megatron_ntp.rank.dry_run import validated_flags
+
+            args = validated_flags(script, arguments, config, unknown)
     except UserError as error:
         reasons = getattr(error, "reasons", {})
-        return _say_no(reasons or {"error": str(error)}, list(reasons), options.json)
+        return _say_no(reasons or {"error": str(error)}, list(reasons), unknown, options.json)
     flags = vars(args) | {
+        "ntp_batch_policy": config.batch_policy,
         "ntp_spares": config.spares,
         "ntp_min_tp_size": config.min_tp_size,
         "ntp_domain_size": config.domain_size,
@@ -130,10 +117,16 @@ def main(argv: list[str]) -> int:
     domains = [rank // size for rank in range(options.world_size)] if size else []
     if not place(cost.job.topology(domains), config.failed_ranks):
         reasons = {"--ntp-failed-ranks": "no replica can run without these ranks"}
-        return _say_no(reasons, list(reasons), options.json)
+        return _say_no(reasons, list(reasons), unknown, options.json)
     loss = estimate_loss(flags, options.world_size, options.hardware)
     if warning := fatal_loss_warning(cost, config.failed_ranks, domains):
-        loss = msgspec.structs.replace(loss, degraded_step_seconds=None)
-    result = {"ok": True, "refused": [], "reasons": {}, **msgspec.to_builtins(loss)}
-    print(json.dumps(result, indent=2) if options.json else _describe(loss, warning))
+        loss = msgspec.structs.replace(loss, degraded_step_seconds=None, degraded_throughput=None)
+    result = {"ok": True, "refused": [], "reasons": {}, "unknown": unknown}
+    result |= msgspec.to_builtins(loss)
+    notes = [*filter(None, [warning]), *_not_judged(unknown)]
+    print(
+        json.dumps(result, indent=2)
+        if options.json
+        else _describe(loss, config.batch_policy, notes)
+    )
     return 0

@@ -19,6 +19,7 @@ _FACTORIES = (
     "randperm tensor zeros zeros_like"
 )
 _TENSOR_METHODS = "new_empty new_full new_ones new_tensor new_zeros"
+_SENSORS = "clock_rate power_draw temperature utilization"
 _MEMORY_COUNTERS = (
     "device_memory_used max_memory_allocated max_memory_reserved memory_allocated memory_reserved"
 )
@@ -33,6 +34,9 @@ class _Idle:
     """A stream or an event on a device where all work is done by the time it is queued."""
 
     __init__ = record = synchronize = wait = wait_event = wait_stream = _nothing
+
+    def elapsed_time(self, end: "_Idle") -> float:
+        return 0.0
 
     def query(self) -> bool:
         return True
@@ -151,6 +155,7 @@ def install() -> None:
     stream = _Idle()
     _replace(torch.cuda, **dict.fromkeys(_NO_OPS.split(), _nothing))
     _replace(torch.cuda, **dict.fromkeys(_MEMORY_COUNTERS.split(), lambda device=None: 0))
+    _replace(torch.cuda, **dict.fromkeys(_SENSORS.split(), lambda device=None: 0))
     _replace(torch.cuda.nvtx, range_push=_nothing, range_pop=_nothing)
     _replace(
         torch.cuda,

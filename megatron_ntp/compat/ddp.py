@@ -26,8 +26,9 @@ def buckets(chunks: Sequence[Any]) -> list[tuple[Any, Any]]:
 
 def weigh_gradients(chunks: Sequence[Any], weight: float) -> None:
     """Replace DDP's 1/DP, which holds only while all replicas take equal shares of the batch."""
-    for bucket, _ in buckets(chunks):
-        bucket.gradient_scaling_factor = weight
+    averages = chunks[0].ddp_config.average_in_collective
+    for bucket, group in buckets(chunks):
+        bucket.gradient_scaling_factor = weight * group.size() if averages else weight
 
 
 def _then(hook: Callable[[], None], stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:

@@ -44,6 +44,8 @@ class Reset:
     clear: Callable[[], None]
     only_with: str | None = None
     """The option without which `clear` must not be called."""
+    is_in_kit: bool = False
+    """Whether an undamaged team keeps it through a fault, as it does its model."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,6 +78,8 @@ class Supported(Feature):
     tested: Tested = Tested.ON_CPU
     reset: Reset | None = None
     limits: Sequence[Restriction] = ()
+    is_done_by_ntp: str = ""
+    """If so, how. The flags are then turned off, with a line that says so."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,10 +89,14 @@ class Unsupported(Feature):
     reason: str
     unless: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """For some of the flags, the values that pass."""
+    only: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """For others, the only values that do not. A fork's own value then passes."""
     turns_off: Mapping[str, str] = field(default_factory=dict)
     """For a flag that is on by default, the value that NTP gives it."""
 
     def allows(self, flag: str, value: Any) -> bool:
-        allowed = self.unless.get(flag.removeprefix("--"), ())
+        if (name := flag.removeprefix("--")) in self.only:
+            return value not in self.only[name]
+        allowed = self.unless.get(name, ())
         values = value if value and isinstance(value, list) else [value]
         return all(each in allowed for each in values)

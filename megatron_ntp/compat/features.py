@@ -6,7 +6,7 @@ docs. It imports neither torch nor Megatron.
 
 from typing import Any
 
-from megatron_ntp.compat import async_saves, te_state
+from megatron_ntp.compat import async_saves, te_state, trackers
 from megatron_ntp.compat.feature_rows import (
     Equivalent,
     Feature,
@@ -23,6 +23,11 @@ from megatron_ntp.compat.feature_rows import (
 def packs_sequences(args: Any) -> bool:
     """Whether a microbatch reaches the model as one row of tokens, with its documents' bounds."""
     return bool(args.sft or args.dataloader_inter_document_masking)
+
+
+def _pads_cut_sequences(args: Any) -> bool:
+    is_cut = packs_sequences(args) or args.context_parallel_size > 1
+    return is_cut and args.tensor_model_parallel_size > 2
 
 
 def _has_gpu() -> bool:
@@ -76,6 +81,11 @@ FEATURES: tuple[Feature, ...] = (
         degraded=Same(),
     ),
     Supported(
+        name="Attention's output gates and sinks",
+        flags="attention-output-gate softmax-type",
+        degraded=Equivalent("splits them by heads"),
+    ),
+    Supported(
         name="Multi-latent attention",
         flags="multi-latent-attention",
         degraded=Equivalent("splits the up projections by heads"),
@@ -94,11 +104,7 @@ FEATURES: tuple[Feature, ...] = (
             Restriction(
                 flag="--multi-latent-attention",
                 when="Latent attention above TP2, with packed sequences or context parallelism",
-                applies=lambda args: (
-                    args.multi_latent_attention
-                    and args.tensor_model_parallel_size > 2
-                    and (packs_sequences(args) or args.context_parallel_size > 1)
-                ),
+                applies=lambda args: args.multi_latent_attention and _pads_cut_sequences(args),
                 reason="above TP2, a degraded replica cannot pad its packed or split sequences",
             ),
         ],
@@ -132,12 +138,13 @@ FEATURES: tuple[Feature, ...] = (
     Supported(name="Packed sequences", flags="dataloader-inter-document-masking", degraded=Same()),
     Supported(
         name="Gradient accumulation, batch-size schedules, per-token loss",
-        flags="global-batch-size step-batch-size-schedule calculate-per-token-loss",
+        flags="global-batch-size step-batch-size-schedule rampup-batch-size "
+        "calculate-per-token-loss",
         degraded=Equivalent("gets microbatches by its speed, and weighs its gradient by its share"),
     ),
     Supported(
-        name="Adam, clipping, schedules of learning rate and weight decay",
-        flags="adam-* clip-grad lr-decay-style weight-decay-incr-style",
+        name="Adam, SGD or a fork's own optimizer; clipping; schedules of rate and decay",
+        flags="adam-* sgd-momentum clip-grad lr-decay-style weight-decay-incr-style",
         degraded=Equivalent("leaves them to the healthy replicas"),
     ),
     Supported(name="bf16, and fp16 with its loss scaler", flags="bf16 fp16", degraded=Same()),
@@ -147,7 +154,7 @@ FEATURES: tuple[Feature, ...] = (
         degraded=Equivalent("draws other masks, at the same rate"),
     ),
     Supported(
-        name="Indexed datasets, blends, dataloader workers",
+        name="Indexed datasets, blends, dataloader workers, the cyclic loader",
         flags="data-path num-workers",
         degraded=Same(),
     ),
@@ -157,8 +164,9 @@ FEATURES: tuple[Feature, ...] = (
         degraded=Equivalent("leaves them to the healthy replicas"),
     ),
     Supported(
-        name="Checkpoints: `torch_dist` and `torch`",
-        flags="save load ckpt-format",
+        name="Checkpoints: `torch_dist` and `torch`, non-persistent, with a cached structure",
+        flags="save load ckpt-format ckpt-assume-constant-structure no-save-optim "
+        "non-persistent-save-interval non-persistent-global-ckpt-dir",
         degraded=Equivalent("leaves them to the healthy replicas"),
     ),
     Supported(
@@ -176,6 +184,18 @@ FEATURES: tuple[Feature, ...] = (
                 reason="only NVRx's checkpoint worker can be ended in a fault",
             )
         ],
+    ),
+    Supported(
+        name="The straggler log, which numbers the healthy ranks anew in each layout",
+        flags="log-straggler",
+        degraded=Equivalent("is left out of it"),
+        reset=Reset("its ranks and its port", trackers.reset_straggler_detector, "log_straggler"),
+    ),
+    Supported(
+        name="NVRx's heartbeats and in-process restart",
+        flags="enable-ft-package calc-ft-timeouts inprocess-restart",
+        degraded=Same(),
+        is_done_by_ntp="watches the ranks itself, and goes on in place after a fault",
     ),
     Supported(name="TensorBoard", flags="tensorboard-dir", degraded=Off({"tensorboard_dir": None})),
     Supported(
@@ -200,6 +220,81 @@ FEATURES: tuple[Feature, ...] = (
         degraded=Equivalent("keeps a projection out of fp8 if its width is no multiple of 16"),
         tested=Tested.ON_STAND_INS,
     ),
+    Supported(
+        name="Weights stored and gathered in fp8",
+        flags="fp8-param-gather",
+        degraded=Equivalent(
+            "is sent them in bf16, and quantizes them itself",
+            {"fp8_param_gather": False, "fp8_param": False},
+        ),
+        tested=Tested.ON_STAND_INS,
+        limits=[
+            Restriction(
+                flag="--fp8-param-gather",
+                when="Weights in fp8 that only the precision-aware optimizer has in full",
+                applies=lambda args: (
+                    args.fp8_param_gather
+                    and args.use_precision_aware_optimizer
+                    and (args.fp8_recipe == "delayed" or args.optimizer_cpu_offload)
+                ),
+                reason="a degraded replica is sent Megatron's fp32 weights, which this optimizer "
+                "keeps only with --fp8-recipe tensorwise and without CPU offload",
+            )
+        ],
+    ),
+    Supported(
+        name="Overlap of TP's communication with matrix products",
+        flags="tp-comm-overlap",
+        degraded=Off({"tp_comm_overlap": False}),
+        tested=Tested.ON_STAND_INS,
+        reset=Reset("TE's userbuffers", te_state.free_userbuffers, is_in_kit=True),
+    ),
+    Supported(
+        name="Averaging in the collective, and reduction with fp32 accumulation",
+        flags="ddp-average-in-collective ddp-reduce-scatter-with-fp32-accumulation",
+        degraded=Equivalent("has its gradients added after the reduction"),
+        tested=Tested.ON_STAND_INS,
+    ),
+    Supported(
+        name="Deferred weight gradients of the output layer",
+        flags="defer-embedding-wgrad-compute wgrad-deferral-limit",
+        degraded=Off({"defer_embedding_wgrad_compute": False, "wgrad_deferral_limit": 0}),
+        tested=Tested.ON_STAND_INS,
+        limits=[
+            Restriction(
+                flag="--defer-embedding-wgrad-compute",
+                when="Deferred weight gradients with an overlapped reduction",
+                applies=lambda args: (
+                    args.defer_embedding_wgrad_compute and args.overlap_grad_reduce
+                ),
+                reason="with --overlap-grad-reduce Megatron reduces them before it has computed "
+                "them, so its result depends on the layout",
+            )
+        ],
+    ),
+    Supported(
+        name="The precision-aware optimizer, and its offloading to the CPU",
+        flags="use-precision-aware-optimizer main-grads-dtype optimizer-cpu-offload "
+        "optimizer-offload-fraction",
+        degraded=Equivalent("leaves them to the healthy replicas"),
+        tested=Tested.ON_STAND_INS,
+    ),
+    Supported(
+        name="Multi-token prediction",
+        flags="mtp-num-layers mtp-loss-scaling-factor mtp-use-repeated-layer",
+        degraded=Equivalent("pads its projection, and adds nothing to the logged MTP losses"),
+        tested=Tested.ON_STAND_INS,
+        reset=Reset("its logged figures", trackers.reset_mtp_figures, "mtp_num_layers"),
+        limits=[
+            Restriction(
+                flag="--mtp-num-layers",
+                when="Multi-token prediction above TP2, with packed sequences or context "
+                "parallelism",
+                applies=lambda args: args.mtp_num_layers and _pads_cut_sequences(args),
+                reason="above TP2, a degraded replica cannot pad its packed or split sequences",
+            )
+        ],
+    ),
     Supported(name="Packed fine-tuning data", flags="sft", degraded=Same(), tested=Tested.NOT_YET),
     Supported(
         name="Weights & Biases, One Logger and the progress log",
@@ -218,8 +313,9 @@ FEATURES: tuple[Feature, ...] = (
         name="DeepEP, HybridEP and overlapped expert exchanges",
         flags="moe-token-dispatcher-type moe-*deepep* moe-*hybridep* moe-flex-* moe-ncclep-* "
         "moe-*wd-dtype moe-virtual-* moe-megakernel-* moe-paged-* overlap-moe-* ep-overlap-* "
-        "overlap-dispatch-* high-priority-a2a-*",
-        reason="their buffers and schedules outlive the communicators that a fault aborts",
+        "overlap-dispatch-* high-priority-a2a-* delay-wgrad-compute",
+        reason="their buffers and schedules are not reset after a fault; "
+        "--moe-token-dispatcher-type alltoall works",
         unless={"moe-token-dispatcher-type": ["alltoall", "allgather"]},
     ),
     Unsupported(
@@ -252,10 +348,20 @@ FEATURES: tuple[Feature, ...] = (
     ),
     Unsupported(
         name="Other architectures",
-        flags="*mtp* experimental-attention-variant *hybrid-model hybrid-* heterogeneous-* "
-        "wide-residual* enable-mhc-connections attention-output-gate softmax-type qk-clip "
-        "log-max-attention-logit mla-down-proj-fusion mrope-section",
+        flags="experimental-attention-variant *hybrid-model hybrid-* heterogeneous-* "
+        "wide-residual* enable-mhc-connections mla-down-proj-fusion mrope-section",
         reason="a degraded replica can split only GPT layers with ordinary or latent attention",
+    ),
+    Unsupported(
+        name="Variants of multi-token prediction",
+        flags="*-mtp keep-mtp-* mtp-ce-* mtp-detach-* mtp-hsm mtp-hybrid-* mtp-k[dl]-* "
+        "mtp-loss-early-* mtp-normalize-* mtp-standalone",
+        reason="a degraded replica's padding has been checked only with plain --mtp-num-layers",
+    ),
+    Unsupported(
+        name="QK-clip",
+        flags="qk-clip log-max-attention-logit",
+        reason="the largest logits would leave out the degraded replicas'; --qk-layernorm works",
     ),
     Unsupported(
         name="Fused layers that hide their weights",
@@ -277,33 +383,39 @@ FEATURES: tuple[Feature, ...] = (
     ),
     Unsupported(
         name="Other gradient reductions",
-        flags="ddp-average-in-collective ddp-reduce-scatter-with-fp32-accumulation "
-        "ddp-param-name-patterns-* defer-embedding-wgrad-compute wgrad-deferral-limit "
-        "delay-wgrad-compute save-wgrads-interval",
-        reason="the degraded replicas' gradients are added to a plain sum, bucket by bucket",
+        flags="ddp-param-name-patterns-* save-wgrads-interval",
+        reason="a degraded replica's gradients reach only the bucket's shard that a rank owns",
     ),
     Unsupported(
         name="Other optimizers",
-        flags="optimizer muon-* lion-* sgd-momentum layer-wise-* use-precision-aware-optimizer "
-        "main-*-dtype exp-avg-* optimizer-cpu-offload optimizer-offload-fraction "
-        "*-for-cpu-offload overlap-cpu-optimizer-* no-pin-cpu-* embedding-min-norm "
-        "freeze-all-layers step-lr-rescale-* max-steps",
-        reason="the mirror holds fp32 weights, Adam's two moments and a plain schedule",
+        flags="optimizer muon-* lion-* layer-wise-* embedding-min-norm freeze-all-layers "
+        "step-lr-rescale-* max-steps",
+        reason="the mirror holds flat shards of one optimizer, and a plain schedule; "
+        "Adam and SGD work",
+        only={"optimizer": ["muon", "dist_muon", "adaptive_muon", "soap", "lion"]},
     ),
     Unsupported(
-        name="Weights stored in fp8 or fp4, and block scaling",
-        flags="fp8-param-gather fp4-* fp8-recipe fp8-output-proj reuse-grad-buf-for-mxfp8-param-ag "
+        name="Optimizer state in fp16 or fp8",
+        flags="main-params-dtype exp-avg-dtype exp-avg-sq-dtype",
+        reason="it has a scale for each shard, and a fault cuts the shards anew; bf16 works",
+        unless={"exp-avg-dtype": ["bf16"], "exp-avg-sq-dtype": ["bf16"]},
+    ),
+    Unsupported(
+        name="fp4, and fp8 with block scaling",
+        flags="fp4-* fp8-recipe fp8-output-proj reuse-grad-buf-for-mxfp8-param-ag "
         "cross-entropy-mxfp8-grad",
-        reason="their scales belong to shards or blocks that a degraded replica cuts differently",
+        reason="a degraded replica's widths are not aligned to their blocks; "
+        "--fp8-recipe tensorwise works",
         unless={"fp8-recipe": ["tensorwise"]},
     ),
     Unsupported(
         name="CUDA graphs and registered buffers",
         flags="cuda-graph-impl cuda-graph-scope cuda-graph-modules enable-cuda-graph "
         "external-cuda-graph optimizer-cuda-graph use-nccl-ub disable-symmetric-registration "
-        "use-sharp sharp-enabled-group tp-comm-* no-tp-comm-* "
+        "use-sharp sharp-enabled-group tp-comm-bootstrap-backend "
         "pipeline-model-parallel-comm-backend use-ring-exchange-p2p",
         reason="they outlive the communicators that a fault aborts",
+        unless={"tp-comm-bootstrap-backend": ["gloo"]},
     ),
     Unsupported(
         name="Activation offloading",
@@ -312,24 +424,27 @@ FEATURES: tuple[Feature, ...] = (
     ),
     Unsupported(
         name="Checkpoints that cannot be resumed as they are",
-        flags="no-save-optim use-mp-args-from-checkpoint-args non-persistent-* replication*",
-        reason="a job that loses both copies of a shard resumes from its own last save",
+        flags="use-mp-args-from-checkpoint-args non-persistent-ckpt-type non-persistent-local-* "
+        "replication*",
+        reason="they tie a checkpoint to one layout of ranks; "
+        "--non-persistent-ckpt-type global works",
+        unless={"non-persistent-ckpt-type": ["global"]},
     ),
     Unsupported(
         name="Other orders of samples",
         flags="dataloader-type no-data-sharding full-validation multiple-validation-sets "
         "iterations-to-skip phase-transition-iterations train-full-dataset "
-        "result-rejected-tracker-filename rampup-batch-size "
+        "result-rejected-tracker-filename "
         "microbatch-group-size-per-virtual-pipeline-stage",
-        reason="NTP deals runs of microbatches from Megatron's single-pass sampler",
-        unless={"dataloader-type": ["single"]},
+        reason="NTP deals runs of microbatches from Megatron's single-pass and cyclic samplers",
+        unless={"dataloader-type": ["single", "cyclic"]},
     ),
     Unsupported(
         name="Other ways to start or restart ranks",
-        flags="use-tp-pp-dp-mapping lazy-mpu-init fake-process-group inprocess-restart "
-        "enable-ft-package calc-ft-timeouts adlr-autoresume exit-signal-handler-for-training "
-        "fault-injector-* yaml-cfg data-parallel-random-init ckpt-assume-constant-structure "
-        "ckpt-pg-tensors-cache-* create-*all-gather-group* log-straggler "
+        flags="use-tp-pp-dp-mapping lazy-mpu-init fake-process-group "
+        "adlr-autoresume exit-signal-handler-for-training "
+        "fault-injector-* yaml-cfg data-parallel-random-init "
+        "ckpt-pg-tensors-cache-* create-*all-gather-group* "
         "init-model-with-meta-device",
         reason="NTP numbers the ranks, and decides which of them train",
     ),
@@ -371,5 +486,11 @@ def set_degraded_options(*configs: Any) -> None:
 
 def reset_global_state(args: Any) -> None:
     for reset in (row.reset for row in SUPPORTED if row.reset):
-        if reset.only_with is None or getattr(args, reset.only_with):
+        if not reset.is_in_kit and (reset.only_with is None or getattr(args, reset.only_with)):
+            reset.clear()
+
+
+def reset_state_in_kit() -> None:
+    for reset in (row.reset for row in SUPPORTED if row.reset):
+        if reset.is_in_kit:
             reset.clear()

@@ -14,6 +14,8 @@ from megatron_ntp.compat.patches import handles
 from megatron_ntp.compat.team_groups import Purpose
 
 _PACKAGES_WITH_GROUPS = ("megatron", "transformer_engine")
+# The first optimizer has taken these from a weight in fp8, and the next would find them empty.
+_FIRST_WEIGHTS = ("get_high_precision_init_val", "clear_high_precision_init_val")
 
 
 def _places_of_groups(holder: Any, seen: set[int]) -> Iterator[tuple[Any, Any]]:
@@ -51,6 +53,12 @@ def _scripts_hooks(models: Sequence[Any]) -> set[int]:
     }
 
 
+def _without_storage(attributes: dict[str, Any]) -> dict[str, Any]:
+    """A weight in fp8 has its bytes and scales in private attributes, which must stay current."""
+    is_quantized = "_quantizer" in attributes
+    return {k: v for k, v in attributes.items() if not (is_quantized and k.startswith("_"))}
+
+
 class KeptModules:
     """Remembers what the script's builder returned, and as what.
 
@@ -60,8 +68,8 @@ class KeptModules:
 
     def __init__(self) -> None:
         self._models: list[Any] = []
-        self._as_built: list[tuple[dict[str, Any], dict[str, Any]]] = []
-        """Attributes that training adds to, each with a copy."""
+        self._as_built: list[tuple[Any, dict[str, Any]]] = []
+        """Objects that training adds attributes to, each with a copy of those that it had."""
         self._group_places: list[tuple[Any, Any, Purpose]] = []
         self._waiting: list[Any] = []
         self._hooks_as_built: set[int] = set()
@@ -86,13 +94,17 @@ class KeptModules:
     def _note(self, model: Any) -> None:
         self._models.append(model)
         self._hooks_as_built |= _scripts_hooks([model])
-        attributes: list[Any] = [vars(model.config), *map(vars, model.parameters())]
-        self._as_built += [(each, dict(each)) for each in attributes]
+        owners = model.config, *model.parameters()
+        self._as_built += [(owner, _without_storage(vars(owner))) for owner in owners]
 
     def _put_back_attributes(self) -> None:
-        for attributes, as_built in self._as_built:
-            attributes.clear()
+        for owner, as_built in self._as_built:
+            attributes = vars(owner)
+            for name in _without_storage(attributes):
+                del attributes[name]
             attributes.update(as_built)
+            for name in _FIRST_WEIGHTS:
+                attributes.pop(name, None)
 
     def detach(self, chunks: Sequence[Any], groups: Mapping[Purpose, Any]) -> bool:
         """Whether the next generation can use the model. `chunks` are its parts, in DDP."""

@@ -41,8 +41,8 @@ NEEDED = {
     "megatron.core.models.backends": "WrappedTorchNorm",
     "megatron.core.models.gpt:GPTModel": "compute_language_model_loss",
     "megatron.core.num_microbatches_calculator": (
-        "_GLOBAL_NUM_MICROBATCHES_CALCULATOR get_current_running_global_batch_size "
-        "get_num_microbatches update_num_microbatches"
+        "_GLOBAL_NUM_MICROBATCHES_CALCULATOR get_current_global_batch_size "
+        "get_current_running_global_batch_size get_num_microbatches update_num_microbatches"
     ),
     "megatron.core.optimizer": "USING_PYTORCH_OPTIMIZER",
     "megatron.core.optimizer.distrib_optimizer:DistributedOptimizer": (
@@ -80,9 +80,11 @@ NEEDED = {
         "_maintain_float32_expert_bias enable_expert_bias"
     ),
     "megatron.core.transformer.multi_latent_attention": "MLASelfAttention",
+    "megatron.core.transformer.multi_token_prediction": (
+        "MTPLossLoggingHelper MultiTokenPredictionLayer"
+    ),
     "megatron.core.transformer.spec_utils": "ModuleSpec",
-    "megatron.core.transformer.transformer_block": "TransformerBlockSubmodules",
-    "megatron.core.utils": "get_model_config unwrap_model",
+    "megatron.core.utils": "StragglerDetector get_model_config unwrap_model",
     "megatron.training": "get_args",
     "megatron.training.argument_utils": "gpt_config_from_args pretrain_cfg_container_from_args",
     "megatron.training.arguments": "add_megatron_arguments parse_args",
@@ -90,9 +92,11 @@ NEEDED = {
         "_async_calls_queue is_empty_async_queue maybe_finalize_async_save "
         "reset_persistent_async_worker"
     ),
-    "megatron.training.checkpointing": "get_checkpoint_tracker_filename",
+    "megatron.training.checkpointing": (
+        "_NON_PERSISTENT_CKPT_SUBDIR get_checkpoint_tracker_filename"
+    ),
     "megatron.training.config:PretrainConfigContainer": (
-        "checkpoint logger model optimizer scheduler train"
+        "checkpoint ddp logger model optimizer scheduler train validation"
     ),
     "megatron.training.dist_signal_handler:DistributedSignalHandler": "_signal_received",
     "megatron.training.global_vars": (
@@ -116,9 +120,12 @@ NEEDED_FLAGS = (
 )
 # A Megatron that lacks one of these lacks its feature, which is then off.
 OPTIONAL_FLAGS = (
-    "dataloader_inter_document_masking distributed_timeout_seconds_after_init fim_data fp8 "
-    "manual_gc manual_gc_interval mock_data multi_latent_attention pretrained_checkpoint sft "
-    "step_batch_size_schedule te_rng_tracker use_varlen_dataset window_size"
+    "dataloader_inter_document_masking defer_embedding_wgrad_compute "
+    "distributed_timeout_seconds_after_init fim_data fp8 "
+    "fp8_param_gather log_straggler manual_gc manual_gc_interval mock_data mtp_num_layers "
+    "multi_latent_attention no_save_optim non_persistent_ckpt_type pretrained_checkpoint sft "
+    "step_batch_size_schedule te_rng_tracker tp_comm_overlap use_precision_aware_optimizer "
+    "use_varlen_dataset window_size"
 )
 # See `fingerprint`.
 TESTED = {

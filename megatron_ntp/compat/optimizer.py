@@ -1,9 +1,13 @@
 """Reaches into Megatron's optimizers and their scheduler."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
 
 from megatron_ntp.layout.split import Span
+
+_PACKAGES_OF_ADAM = ("transformer_engine.", "apex.", "megatron_ntp.")
 
 
 def _after(hook: Callable[[], None], stock: Callable[[], Any]) -> Callable[[], Any]:
@@ -24,7 +28,7 @@ def before_update(optimizer: Any, hook: Callable[[], None]) -> None:
     optimizer.step_with_ready_grads = _after(hook, optimizer.step_with_ready_grads)
 
 
-def owned_shard(optimizer: Any, param: Any) -> tuple[Span, Any] | None:
+def _owned_shard(optimizer: Any, param: Any) -> tuple[Span, Any] | None:
     """The flat range of `param` that a distributed optimizer owns here, and its fp32 weights."""
     if param not in optimizer.model_param_gbuf_map:
         return None
@@ -35,6 +39,10 @@ def owned_shard(optimizer: Any, param: Any) -> tuple[Span, Any] | None:
 
 def copy_main_params_to_model(optimizer: Any) -> None:
     """An optimizer that updates the model's own fp32 parameters has nothing to copy."""
+    if _is_hybrid(inner := optimizer.optimizer):
+        for param, copy in inner.param_to_inner_param.items():
+            param.data.copy_(copy)
+        inner._sync_sub_optimizers_state_to_hdo()
     if hasattr(optimizer, "_copy_main_params_to_model_params"):
         optimizer._copy_main_params_to_model_params()
 
@@ -43,3 +51,55 @@ def restore_scheduler(scheduler: Any, state: dict[str, Any]) -> None:
     """Not `load_state_dict`, whose rules are for a checkpoint that may be another job's."""
     vars(scheduler).update(state)
     scheduler.step(increment=0)
+
+
+class Slot(NamedTuple):
+    """Where one parameter's weights and optimizer state are, on one rank."""
+
+    window: Span
+    """The flat range of the parameter that the rank updates."""
+    weights: Any
+    states: Any
+    """The optimizer's `state`, whose key is `weights`."""
+    counts_steps: bool = False
+    """Whether its `step` is one that other parameters lack, and that the groups have too."""
+
+
+def _is_hybrid(inner: Any) -> bool:
+    """Such is the optimizer of `--optimizer-cpu-offload`. Its parts do the work, on fp32 copies."""
+    return hasattr(inner, "sub_optimizers")
+
+
+def _placed(optimizer: Any, param: Any) -> tuple[Span, Any]:
+    if not hasattr(optimizer, "model_param_gbuf_map"):
+        return (0, param.numel()), getattr(param, "main_param", param)
+    return _owned_shard(optimizer, param) or ((0, 0), None)
+
+
+def slots(optimizer: Any, params: Mapping[str, Any]) -> dict[str, Slot]:
+    """By name, for those of `params` of which this one of Megatron's optimizers updates a part."""
+    inner, found = optimizer.optimizer, {}
+    parts = inner.sub_optimizers if _is_hybrid(inner) else [inner]
+    part_of = {p: part for part in parts for group in part.param_groups for p in group["params"]}
+    for name, param in params.items():
+        window, weights = _placed(optimizer, param)
+        if _is_hybrid(inner):
+            weights = inner.param_to_inner_param.get(weights)
+        if (part := part_of.get(weights)) is not None:
+            is_offloaded = _is_hybrid(inner) and part is not inner.gpu_optimizer
+            found[name] = Slot(window, weights, part.state, is_offloaded)
+    return found
+
+
+def create_known_state(optimizer: Any) -> None:
+    """Adam's moments, ahead of its first step. Another optimizer may start from other values."""
+    inner, config = optimizer.optimizer, optimizer.config
+    if not type(inner).__module__.startswith(_PACKAGES_OF_ADAM) or config.optimizer != "adam":
+        return
+    if not config.use_precision_aware_optimizer:
+        return optimizer.init_state_fn(inner, config)
+    for param in (p for group in inner.param_groups for p in group["params"]):
+        if not inner.state[param]:
+            inner.initialize_state(
+                param, inner.store_param_remainders and param.dtype == torch.bfloat16
+            )

@@ -6,7 +6,7 @@ from typing import Any
 
 from megatron.core import num_microbatches_calculator
 
-from megatron_ntp.compat.stdlib import actions_of
+from megatron_ntp.compat.stdlib import action_for, actions_of
 
 
 def changed_flags(
@@ -23,11 +23,36 @@ def changed_flags(
     return {flag: getattr(args, dest) for dest, flag in spellings.items()}
 
 
-def last_batch_size(args: Any) -> int:
+def batch_sizes(args: Any) -> list[tuple[int, int]]:
+    """Each global batch size, after the count of samples from which it holds."""
     if schedule := args.step_batch_size_schedule:
         calculator = num_microbatches_calculator.StepBatchsizeNumMicroBatchesCalculator
-        return calculator._parse_schedule(schedule, None)[-1][1]
-    return args.global_batch_size
+        return calculator._parse_schedule(schedule, args.seq_length)
+    return [(0, args.global_batch_size)]
+
+
+def last_batch_size(args: Any) -> int:
+    return batch_sizes(args)[-1][1]
+
+
+def without_unknown(
+    parser: argparse.ArgumentParser, argv: Sequence[str]
+) -> tuple[list[str], list[str]]:
+    """The words that `parser` can judge; and the flags, or flags' choices, that it has not."""
+    flags: list[list[str]] = []
+    for word in argv:
+        flags.append([word]) if word.startswith("--") or not flags else flags[-1].append(word)
+    known, unknown = [], []
+    for first, *rest in flags:
+        flag, *attached = first.split("=", 1)
+        if action := action_for(parser, flag):
+            choices = [str(each) for each in action.choices or () if isinstance(each, str)]
+            is_known = not choices or {*attached, *rest} <= {*choices}
+        else:
+            is_known = not flag.startswith("--") or flag.startswith("--ntp-")  # which are mistakes
+        known += [first, *rest] if is_known else []
+        unknown += [] if is_known else [flag]
+    return known, list(dict.fromkeys(unknown))
 
 
 def allow_batch_size_beside_schedule(args: Any) -> None:

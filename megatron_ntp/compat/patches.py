@@ -44,10 +44,16 @@ _PATCHES = {
     },
     "megatron.training.arguments": {"validate_args": "args defaults"},
     "megatron.training.global_vars": {"_build_tokenizer": ""},
-    "megatron.training.initialize": {"init_persistent_async_worker": "rank"},
+    "megatron.training.initialize": {
+        "init_persistent_async_worker": "rank",
+        "_initialize_tp_communicators": "",
+    },
     "megatron.training.checkpointing": {"schedule_async_save": "async_request"},
     "megatron.training.datasets.data_samplers": {
-        "MegatronPretrainingSampler": "total_samples consumed_samples micro_batch_size"
+        "MegatronPretrainingSampler": "total_samples consumed_samples micro_batch_size",
+        "MegatronPretrainingRandomSampler": (
+            "dataset total_samples consumed_samples micro_batch_size"
+        ),
     },
     "megatron.core.parallel_state": {
         "initialize_model_parallel": "tensor_model_parallel_size",
@@ -63,6 +69,8 @@ _PATCHES = {
 _OPTIONAL_PATCHES = {
     _TRAINING: {"set_jit_fusion_options": "", "warmup_training_kernels": ""},
     "megatron.training.models.dist_utils": {"build_virtual_pipeline_stages": "build_model_func"},
+    "megatron.training.config.container": {"update_train_iters": "train"},
+    "megatron.training.inprocess_restart": {"maybe_wrap_for_inprocess_restart": "pretrain"},
     "megatron.core.datasets.utils": {"compile_helpers": ""},
     "megatron.core.optimizer.distrib_optimizer:DistributedOptimizer": {
         "_set_main_param_and_optimizer_states": "self"

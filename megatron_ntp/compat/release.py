@@ -5,6 +5,7 @@ of timers, writers and the tokenizer from the parser, by way of the script, into
 """
 
 import io
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -12,7 +13,14 @@ from typing import Any
 
 from megatron.core import num_microbatches_calculator
 from megatron.core.transformer.moe.moe_logging import destroy_moe_metrics_tracker
-from megatron.training import async_utils, get_args, global_vars, initialize, training
+from megatron.training import (
+    async_utils,
+    checkpointing,
+    get_args,
+    global_vars,
+    initialize,
+    training,
+)
 
 from megatron_ntp.compat import async_saves, offers, patches
 from megatron_ntp.compat.older_loop import LOOP
@@ -67,6 +75,11 @@ def set_progress(values: dict[str, Any]) -> None:
         if args.train_iters is None:  # from --train-samples; a degraded rank has no scheduler
             training.update_train_iters(args)
     num_microbatches_calculator.update_num_microbatches(values["consumed_train_samples"])
+
+
+def add_skipped_samples(count: int) -> None:
+    state = _state() if _HAS_TRAIN_STATE else vars(get_args())
+    state["skipped_train_samples"] = max(state["skipped_train_samples"] + count, 0)
 
 
 def batch_calculator() -> Any:
@@ -137,6 +150,14 @@ def transforms_model(cfg: Any) -> bool:
     """Whether `pretrain` does more to what the builder returns than to wrap it."""
     names = "pre_wrap_hooks", "post_wrap_hooks", "transformations"
     return any(getattr(cfg.model, name, None) for name in names)
+
+
+def non_persistent_directory(args: Any, directory: str) -> str | None:
+    """For a job that saves to, or loads from, `directory`."""
+    if args.non_persistent_ckpt_type != "global":
+        return None
+    beside = os.path.join(directory, checkpointing._NON_PERSISTENT_CKPT_SUBDIR)
+    return args.non_persistent_global_ckpt_dir or beside
 
 
 def has_pending_save() -> bool:

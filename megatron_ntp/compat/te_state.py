@@ -8,6 +8,15 @@ def _loaded(name: str) -> Any:
     return sys.modules.get(f"transformer_engine.pytorch.{name}")
 
 
+def is_quantized(tensor: Any) -> bool:
+    """As a weight is under `--fp8-param-gather`."""
+    return hasattr(tensor, "_quantizer")
+
+
+def stored_bytes(tensor: Any) -> Any:
+    return tensor._data
+
+
 def prepare_scales(layer: Any, recipe: Any) -> None:
     """Make a layer's fp8 scales now, as TE does for a checkpoint, and not in its first forward."""
     gemms = getattr(layer, "num_gemms", 1)
@@ -24,6 +33,12 @@ def forget_scales(model: Any) -> None:
         layer.fp8_meta.update(fp8_group=None, fp8_checkpoint=False)
         layer.fp8 = layer.fp8_calibration = False
         layer.fp8_initialized = layer.fp8_meta_tensors_initialized = False
+
+
+def free_userbuffers() -> None:
+    """Not `destroy_ub`, which also throws away every kernel that `torch.compile` has made."""
+    if base := _loaded("module.base"):
+        base._ub_communicators, base._ub_initialized = None, False
 
 
 def reset() -> None:

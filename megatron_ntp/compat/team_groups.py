@@ -6,7 +6,8 @@ by counting those calls. Here a group is named for its members, so a rank makes 
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 from unittest.mock import patch
@@ -81,6 +82,22 @@ class GroupMaker:
                 return stock(*args, **kwargs)
         finally:
             self._is_initializing = False
+
+    @contextmanager
+    def as_world(self, ranks: Sequence[int]) -> Iterator[None]:
+        """In this block, groups of "all ranks" and of equal parts of them are of `ranks` alone."""
+
+        def new_group(backend: str) -> Any:
+            return self._new_group(stock, ranks, backend=backend, group_desc="SOME")
+
+        def own_part(parts: list[list[int]], backend: str) -> tuple[Any, None]:
+            size = len(parts[0])
+            part = ranks[ranks.index(dist.get_rank()) // size * size :][:size]
+            return self._new_group(stock, part, backend=backend, group_desc="PART"), None
+
+        stock = dist.new_group
+        with patch.multiple(dist, new_group=new_group, new_subgroups_by_enumeration=own_part):
+            yield
 
     @handles("RankGenerator")
     def list_own_groups(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -30,6 +30,12 @@ class Halts:
         self._gates.update(dict.fromkeys(news))
         return news
 
+    @property
+    def aborting(self) -> set[int]:
+        """The ranks of the teams that have been given up on."""
+        teams = (team for team, gate in self._gates.items() if gate is None)
+        return {rank for team in teams for rank in self.teams[team]}
+
     def gates_for(self, ranks: Iterable[int]) -> dict[int, int | None]:
         teams = {self._team_of.get(rank) for rank in ranks}
         return {team: self._gates[team] for team in teams if team in self._gates}

@@ -15,7 +15,7 @@ from megatron_ntp.coordinator.halts import Halts
 from megatron_ntp.coordinator.roster import Roster
 from megatron_ntp.coordinator.states import Ended, Gathering, Running, State
 from megatron_ntp.coordinator.warm_ups import WarmUps
-from megatron_ntp.coordinator.watchdog import Watchdog
+from megatron_ntp.coordinator.watchdog import STRANDED_SECONDS, Watchdog
 from megatron_ntp.layout.mirror import Mirror, choose_buddies
 from megatron_ntp.layout.placement import Layout, Topology, place, world_of
 from megatron_ntp.protocol import messages as m
@@ -111,6 +111,7 @@ class Coordinator:
             return
         if isinstance(self.state, Running) and self.warm_ups.give_up_if_overdue():
             self.interrupt(self.clock())
+        self._give_up_stranded()
         self._begin_when_gathered()
         if not self.watchdog.expired():
             return
@@ -300,6 +301,17 @@ class Coordinator:
     def _give_up_halting(self, ranks: Iterable[int]) -> None:
         if halts := self._halts:
             self._tell_teams(halts, halts.give_up(ranks))
+
+    def _give_up_stranded(self) -> None:
+        """TE's overlapped kernels each wait minutes for a lost peer. A new process is quicker."""
+        state, halts, ready = self.state, self._halts, self._last_ready
+        if not (isinstance(state, Gathering) and halts and ready and ready.job.strands_peers):
+            return
+        if state.incident.has_culprit or state.incident.of_kind("device"):
+            state.culprit_known_at = min(state.culprit_known_at, self.clock())
+            if self.clock() - state.culprit_known_at > STRANDED_SECONDS:
+                state.incident.stuck |= (stranded := state.waiting & halts.aborting)
+                self._take_down(stranded)
 
     def _tell_teams(self, halts: Halts, teams: Iterable[int]) -> None:
         for agent in {self.roster.agent_of(rank) for team in teams for rank in halts.teams[team]}:

@@ -23,6 +23,7 @@ class Gathering:
     kits: dict[int, int | None] = field(default_factory=dict)
     patient_until: float = math.inf
     """Then the job goes on without the ranks that are still warming up, if it can."""
+    culprit_known_at: float = math.inf
 
 
 @dataclass

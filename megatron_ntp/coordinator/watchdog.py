@@ -7,6 +7,8 @@ RESPAWN_SECONDS = 300.0
 BETWEEN_STEPS_SECONDS = 3600.0
 """For dataset set-up, an evaluation or a save, which can be slow without being stuck."""
 SLOW_STEP_FACTOR = 5
+STRANDED_SECONDS = 3.0
+"""For a rank to leave a damaged team, in a job whose kernels may wait for a lost teammate."""
 
 
 def stop_seconds(hang_timeout: float) -> float:

@@ -7,6 +7,8 @@ from typing import NamedTuple, Self
 from megatron_ntp.layout.split import even_span
 
 _LOWEST_PACE = 1e-3
+CHEAP = 0.01
+"""Under `auto`, the most by which a step may grow so that it keeps its whole batch."""
 
 
 def deal(microbatches: int, speeds: Sequence[float], quantum: int = 1) -> list[int]:
@@ -34,6 +36,42 @@ def deal(microbatches: int, speeds: Sequence[float], quantum: int = 1) -> list[i
 def shrink(per_replica: int, speeds: Sequence[float], quantum: int = 1) -> list[int]:
     """Counts with which no replica outlasts a healthy one, whose speed is 1."""
     return [max(1, int(per_replica * min(speed, 1) / quantum + 1e-9)) * quantum for speed in speeds]
+
+
+def stretch(counts: Sequence[int], speeds: Sequence[float], full: int, bubble: float) -> float:
+    """The step's length, over that of one in which each replica is healthy and gets `full`."""
+    longest = max(count / speed for count, speed in zip(counts, speeds, strict=True))
+    return (longest + bubble) / (full + bubble)
+
+
+def counts_under(
+    policy: str, total: int, full: int, speeds: Sequence[float], quantum: int, bubble: float
+) -> list[int]:
+    """The deal of a batch of `total` microbatches, of which a healthy job's replicas get `full`."""
+    if policy != "shrink":
+        counts = deal(total, speeds, quantum)
+        if policy == "exact" or stretch(counts, speeds, full, bubble) < 1 + CHEAP:
+            return counts
+    return shrink(full, speeds, quantum)
+
+
+def rough_throughput(
+    policy: str, replicas: int, full: int, speed: float, quantum: int, bubble: float
+) -> float:
+    """Of a job in which one replica runs at `speed`, over a healthy job's."""
+    speeds = [1.0] * (replicas - 1) + [pace(speed, full, bubble)] * (speed > 0)
+    counts = counts_under(policy, replicas * full, full, speeds, quantum, bubble)
+    return sum(counts) / (replicas * full) / stretch(counts, speeds, full, bubble)
+
+
+def steps_for(samples: int, schedule: Sequence[tuple[int, int]]) -> int:
+    """`schedule` has each batch size, after the count of samples from which it holds."""
+    steps = consumed = 0
+    ends = [start for start, _ in schedule[1:]]
+    for (_, size), end in zip(schedule, [*ends, samples], strict=True):
+        more = max(-((consumed - min(end, samples)) // size), 0)
+        steps, consumed = steps + more, consumed + more * size
+    return steps
 
 
 def pace(speed: float, microbatches: int, bubble: float) -> float:

@@ -23,6 +23,8 @@ class JobSpec:
     """Whether a save at another degree would still be a checkpoint of this job."""
     keeps_vocab: bool = True
     """Whether the vocabulary would keep its padding at another TP degree."""
+    strands_peers: bool = False
+    """Whether a rank may wait for a lost teammate in a kernel that no abort ends."""
 
     @classmethod
     def from_flags(cls, flags: Mapping[str, Any], ranks: int, keeps_vocab: bool = True) -> Self:
@@ -44,6 +46,7 @@ class JobSpec:
             seq_length=flags.get("seq_length") or 0,
             can_reshard=not flags.get("save") or flags.get("ckpt_format") in (None, "torch_dist"),
             keeps_vocab=keeps_vocab,
+            strands_peers=bool(flags.get("tp_comm_overlap")),
         )
 
     @property

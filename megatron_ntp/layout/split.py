@@ -79,19 +79,21 @@ class HeadShare:
         common = gcd(*counts)
         return [local for local, count in enumerate(counts) for _ in range(count // common)]
 
-    def qkv_rows(self, head_size: int) -> list[Span]:
-        """Rows of Megatron's fused QKV weight, in the local order: all Q, all K, all V.
+    def qkv_rows(self, head_size: int, is_gated: bool = False) -> list[Span]:
+        """Rows of Megatron's fused QKV weight, in the local order: all Q, all K, all V, all gates.
 
-        Megatron stores one group after another, each as its query heads, then K, then V.
+        Megatron stores one group after another, each as its query heads, their gates, K and V.
         """
         per_group = self.queries_per_group
+        others = 2 + per_group * is_gated
         queries = [
-            (heads.start + 2 * group, heads.stop + 2 * group)
+            (heads.start + others * group, heads.stop + others * group)
             for group in self.groups
             for heads in [self._queries_in(group)]
         ]
-        keys = [group * (per_group + 2) + per_group for group in self.groups]
+        keys = [(group + 1) * (per_group + others) - 2 for group in self.groups]
         heads = queries + [(k, k + 1) for k in keys] + [(k + 1, k + 2) for k in keys]
+        heads += [(start + per_group, stop + per_group) for start, stop in queries if is_gated]
         return [(start * head_size, stop * head_size) for start, stop in heads]
 
 

@@ -10,7 +10,7 @@ from megatron.core.transformer.attention import SelfAttention
 from megatron.core.transformer.multi_latent_attention import MLASelfAttention
 
 from megatron_ntp import device
-from megatron_ntp.layout.split import head_share
+from megatron_ntp.layout.split import Span, head_share
 from megatron_ntp.model.fp8 import unquantize_unless_aligned
 from megatron_ntp.model.linear import mark_share, uneven_columns, uneven_rows
 from megatron_ntp.model.padding import Padding
@@ -20,6 +20,11 @@ def _repeat_kv_heads(index: torch.Tensor, _: torch.nn.Module, inputs: tuple) -> 
     query, key, value, *rest = inputs
     # From the end, as packed sequences have no batch dimension.
     return query, key.index_select(-2, index), value.index_select(-2, index), *rest
+
+
+def _mark_sinks(core: torch.nn.Module, heads: Span) -> None:
+    """With `--softmax-type learnable`, each head has a logit of its own."""
+    mark_share(dict(core.named_parameters()).get("softmax_offset"), [heads])
 
 
 class UnevenSelfAttention(SelfAttention):
@@ -37,23 +42,27 @@ class UnevenSelfAttention(SelfAttention):
         local.num_attention_heads = share.num_queries * degree
         local.num_query_groups = len(kv_index) * degree
         outputs = [(share.queries[0] * head_size, share.queries[1] * head_size)]
+        is_gated = getattr(config, "attention_output_gate", False)
+        inputs = [each.qkv_rows(head_size, is_gated) for each in shares]
         submodules = dataclasses.replace(
             submodules,
             linear_qkv=partial(
-                uneven_columns(submodules.linear_qkv), spans=share.qkv_rows(head_size)
+                uneven_columns(submodules.linear_qkv), spans=inputs[pg_collection.tp.rank()]
             ),
             linear_proj=partial(uneven_rows(submodules.linear_proj), spans=outputs),
         )
         super().__init__(local, submodules, pg_collection=pg_collection, **kwargs)
 
-        for layer, counts in (
-            (self.linear_qkv, [each.num_queries + 2 * len(each.groups) for each in shares]),
-            (self.linear_proj, [each.num_queries for each in shares]),
+        for layer, widths in (
+            (self.linear_qkv, [sum(stop - start for start, stop in rows) for rows in inputs]),
+            (self.linear_proj, [each.num_queries * head_size for each in shares]),
         ):
-            unquantize_unless_aligned(layer, config, (count * head_size for count in counts))
+            unquantize_unless_aligned(layer, config, widths)
+        _mark_sinks(self.core_attention, share.queries)
         self._padding = padding
         padding.restore_before(self.linear_proj)
         self._local_heads = [share.num_queries, len(share.groups), len(share.groups)]
+        self._local_heads += [share.num_queries] * is_gated
         if len(kv_index) > len(share.groups):
             # Inside core attention, so that selective recomputation does not store the copies.
             index = torch.tensor(kv_index, device=device.current())
@@ -61,15 +70,16 @@ class UnevenSelfAttention(SelfAttention):
 
     def get_query_key_value_tensors(
         self, hidden_states: torch.Tensor, *args: Any, **kwargs: Any
-    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    ) -> tuple[torch.Tensor, ...]:
         mixed, _ = self.linear_qkv(hidden_states)
         heads = self._padding.remove(mixed).unflatten(-1, (-1, self.hidden_size_per_attention_head))
-        query, key, value = (part.contiguous() for part in heads.split(self._local_heads, dim=2))
+        parts = heads.split(self._local_heads, dim=2)
+        query, key, value, *gate = (part.contiguous() for part in parts)
         if self.q_layernorm is not None:
             query = self.q_layernorm(query)
         if self.k_layernorm is not None:
             key = self.k_layernorm(key)
-        return query, key, value
+        return query, key, value, *gate
 
 
 class UnevenLatentAttention(MLASelfAttention):
@@ -89,6 +99,7 @@ class UnevenLatentAttention(MLASelfAttention):
         padding.restore_before(self.linear_proj)
         to_queries = self.linear_q_up_proj if config.q_lora_rank else self.linear_q_proj
         start, stop = share.queries
+        _mark_sinks(self.core_attention, share.queries)
         for layer, head_size in (
             (to_queries, self.q_head_dim),
             (self.linear_kv_up_proj, config.qk_head_dim + config.v_head_dim),

@@ -11,7 +11,7 @@ from megatron_ntp.model.spec import SPLITTERS, Unsplittable
 _KNOWN_PACKAGES = ("apex", "megatron", "megatron_ntp", "torch", "transformer_engine")
 # `UnevenGPTModel` sees to these itself.
 _OUTER_WEIGHTS = r"embedding\.(word|position)_embeddings|output_layer|decoder\.final_layernorm"
-_PARAMETER = r"(layer_norm_|gate_)?(weight|bias)\d*"
+_PARAMETER = r"(layer_norm_|gate_)?(weight|bias)\d*|softmax_offset"
 
 
 def _allowed_types(path: str) -> set[str]:
@@ -33,7 +33,7 @@ def _is_known_layer(path: str, kind: type) -> bool:
 
 def _is_known_tensor(name: str) -> bool:
     owners = _OUTER_WEIGHTS, *(rf"{row.place}\.({row.weights})" for row in SPLITTERS.values())
-    return any(re.fullmatch(rf"({owner})\.{_PARAMETER}", name) for owner in owners)
+    return any(re.fullmatch(rf"({owner})\.({_PARAMETER})", name) for owner in owners)
 
 
 def _unknown_parts(model: torch.nn.Module) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """GPT at any TP degree: uneven layers, with the vocabulary and the sequence padded to fit."""
 
 import copy
+from functools import partial
 from typing import Any
 
 import torch
@@ -56,12 +57,14 @@ class UnevenGPTModel(GPTModel):
         self.padding = Padding.of(config, self.tokens)
         target = Target(config, tp_group, self.padding, self.expert_loads)
         spec = uneven_spec(transformer_layer_spec, target)
+        if predictions := kwargs.get("mtp_block_spec"):
+            kwargs["mtp_block_spec"] = uneven_spec(predictions, target)
         padded_vocab = split.vocab_slice_size(vocab_size, degree) * degree
         super().__init__(config, spec, padded_vocab, *args, **kwargs)
 
         rows = split.vocab_span(vocab_size, degree, tp_group.rank())
         self._real_vocab_rows = rows[1] - rows[0]
-        layers = [self.embedding.word_embeddings] if self.pre_process else []
+        layers = [self.embedding.word_embeddings] if hasattr(self, "embedding") else []
         layers += [self.output_layer] if self.post_process else []
         for weight in (layer.weight for layer in layers if layer.weight is not None):
             mark_share(weight, [rows])
@@ -72,11 +75,19 @@ class UnevenGPTModel(GPTModel):
             is_padding = torch.arange(self.padding.padded, device=device.current()) >= self.tokens
             self._is_padding = is_padding[self.padding.held_by(tp_group.rank())]
             self.decoder.register_forward_pre_hook(self._hide_from_routers, with_kwargs=True)
+            for layer in self.mtp.layers if self.mtp_process else ():
+                hook = partial(self._hide_from_routers, is_given=True)
+                layer.mtp_model_layer.register_forward_pre_hook(hook, with_kwargs=True)
 
-    def _hide_from_routers(self, decoder: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    def _hide_from_routers(
+        self, module: Any, args: Any, kwargs: dict[str, Any], is_given: bool = False
+    ) -> None:
         """Masked tokens add nothing to the auxiliary losses, nor to the experts' token counts."""
         if self.padding.extra or self.is_filler:
-            hidden = kwargs["hidden_states"] if self.pre_process else decoder.input_tensor
+            if is_given or self.pre_process:
+                hidden = args[0] if args else kwargs["hidden_states"]
+            else:
+                hidden = module.input_tensor
             kwargs["padding_mask"] = (self._is_padding | self.is_filler).repeat(hidden.size(1), 1)
 
     def forward(
@@ -87,6 +98,8 @@ class UnevenGPTModel(GPTModel):
         labels: torch.Tensor | None = None,
         **kwargs: Any,
     ) -> torch.Tensor:
+        if self.config.mtp_num_layers and labels is not None:
+            kwargs["loss_mask"] = self._prediction_mask(kwargs.get("loss_mask"), labels)
         if not self.padding.extra:
             return super().forward(input_ids, position_ids, *args, labels=labels, **kwargs)
         input_ids, position_ids, labels = map(
@@ -94,6 +107,11 @@ class UnevenGPTModel(GPTModel):
         )
         output = super().forward(input_ids, position_ids, *args, labels=labels, **kwargs)
         return output[:, : self.tokens].clone() if self.post_process else output
+
+    def _prediction_mask(self, mask: torch.Tensor | None, labels: torch.Tensor) -> Any:
+        """The further predictions' losses go into backward inside the model, past the script."""
+        mask = torch.ones_like(labels) if mask is None else mask
+        return self.padding.add_to(mask * 0 if self.is_filler else mask)
 
     def compute_language_model_loss(
         self, labels: torch.Tensor, logits: torch.Tensor, *args: Any, **kwargs: Any

@@ -7,13 +7,13 @@ from functools import partial
 from typing import Any
 
 from megatron.core.transformer.spec_utils import ModuleSpec
-from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 
 from megatron_ntp.errors import UserError
 from megatron_ntp.layout.split import ffn_span
 from megatron_ntp.model.attention import UnevenLatentAttention, UnevenSelfAttention
 from megatron_ntp.model.linear import uneven_columns, uneven_rows
 from megatron_ntp.model.moe import Loads, UnevenMoELayer
+from megatron_ntp.model.mtp import UnevenPredictionLayer
 from megatron_ntp.model.padding import Padding
 
 
@@ -97,7 +97,14 @@ def _split_experts(spec: Any, target: Target) -> Any:
     return partial(UnevenMoELayer, submodules=parts, padding=target.padding, loads=target.loads)
 
 
-_LAYER = r"decoder\.layers\.\d+"
+def _split_prediction_layer(spec: Any, target: Target) -> Any:
+    layer = uneven_spec(_submodules(spec).mtp_model_layer, target)
+    spec = _with_submodules(spec, mtp_model_layer=layer)
+    return dataclasses.replace(spec, module=UnevenPredictionLayer)
+
+
+_PREDICTION = r"mtp\.layers\.\d+"
+_LAYER = rf"(decoder\.layers\.\d+|{_PREDICTION}\.mtp_model_layer)"
 _COLUMNS = {"ColumnParallelLinear", "TEColumnParallelLinear", "TELayerNormColumnParallelLinear"}
 _ROWS = {"RowParallelLinear", "TERowParallelLinear"}
 _CORES = {"DotProductAttention", "TEDotProductAttention", "PortableAttention"}
@@ -107,16 +114,22 @@ SPLITTERS = {
     "TransformerLayer": Splitter(
         split=_split_layer, place=_LAYER, weights="(input|pre_mlp)_layernorm"
     ),
+    "MultiTokenPredictionLayer": Splitter(
+        split=_split_prediction_layer,
+        place=_PREDICTION,
+        weights="(e|h)norm|eh_proj|final_layernorm",
+        parts={"eh_proj": _COLUMNS},
+    ),
     "SelfAttention": Splitter(
         split=partial(_split_attention, UnevenSelfAttention),
         place=rf"{_LAYER}\.self_attention",
-        weights="linear_(qkv|proj)|(q|k)_layernorm",
+        weights="linear_(qkv|proj)|(q|k)_layernorm|core_attention",
         parts={"linear_qkv": _COLUMNS, "core_attention": _CORES, "linear_proj": _ROWS},
     ),
     "MLASelfAttention": Splitter(
         split=partial(_split_attention, UnevenLatentAttention),
         place=rf"{_LAYER}\.self_attention",
-        weights="linear_(proj|q_proj|(q|kv)_(up|down)_proj)|(q|kv)_layernorm",
+        weights="linear_(proj|q_proj|(q|kv)_(up|down)_proj)|(q|kv)_layernorm|core_attention",
         parts={
             "linear_(q|kv)_down_proj": {"TELinear", "DuplicatedLinear"},
             "linear_(q|q_up|kv_up)_proj": _COLUMNS,
@@ -147,7 +160,7 @@ SPLITTERS = {
 
 def uneven_spec(spec: Any, target: Target) -> Any:
     """A copy of the spec of a block, a layer or a part of one, for the target's share of it."""
-    if isinstance(spec, TransformerBlockSubmodules):
+    if hasattr(spec, "layer_specs"):
         layers = [uneven_spec(layer, target) for layer in spec.layer_specs]
         return dataclasses.replace(spec, layer_specs=layers)
     if (name := _type_name(spec)) not in SPLITTERS:

@@ -8,12 +8,15 @@ from typing import Any
 from megatron.training.utils import get_blend_and_blend_per_split
 
 from megatron_ntp.compat import features, offers, old_names, parsed_flags
+from megatron_ntp.compat.feature_rows import Tested
 from megatron_ntp.compat.offers import megatron_parser
 from megatron_ntp.compat.patches import handles
 from megatron_ntp.config import NtpConfig
 from megatron_ntp.console import say
 from megatron_ntp.coordinator.watchdog import stop_seconds
 from megatron_ntp.errors import UserError
+from megatron_ntp.layout import batch
+from megatron_ntp.layout.job import JobSpec
 from megatron_ntp.rank.trouble import describe
 
 
@@ -47,7 +50,32 @@ def _layout_problems(args: Any, config: NtpConfig) -> dict[str, str]:
         problems["--ntp-min-tp-size"] = f"it is above the TP degree, {tp}"
     if config.domain_size and config.domain_size % tp:
         problems["--ntp-domain-size"] = f"TP groups of {tp} would cross domains"
+    if config.batch_policy != "exact" and args.dataloader_type == "cyclic":
+        problems["--ntp-batch-policy"] = "the cyclic loader can resume only after whole batches"
     return problems
+
+
+def _cost_of_a_loss(args: Any, config: NtpConfig) -> str | None:
+    """By counting microbatches. `check` has the cost model's figure."""
+    job, pp = JobSpec.from_flags(vars(args), args.world_size), args.pipeline_model_parallel_size
+    replicas, virtual = job.team // job.cp, args.virtual_pipeline_model_parallel_size
+    full = parsed_flags.last_batch_size(args) // (args.micro_batch_size * job.dp) * replicas
+    quantum, teams = replicas * (pp if virtual else 1), job.dp // replicas
+    if teams < 2 or not full or full % quantum:
+        return None
+    speed = 1 - 1 / (job.tp if job.tp > config.min_tp_size else replicas)
+    shape = teams, full, speed, quantum, replicas * (pp - 1) / (virtual or 1)
+    given, auto = (1 - batch.rough_throughput(p, *shape) for p in (config.batch_policy, "auto"))
+    line = f"one lost GPU would cost about {given:.1%} of this job's tokens a second"
+    return line + f", and {auto:.1%} with --ntp-batch-policy auto" * (given - auto > batch.CHEAP)
+
+
+def _run_only_on_stand_ins(args: Any, argv: Sequence[str]) -> str | None:
+    flags = parsed_flags.changed_flags(megatron_parser(), args, argv)
+    rows = [row for row in features.SUPPORTED if row.tested is not Tested.ON_CPU]
+    if untried := [flag for flag in flags if any(row.has(flag) for row in rows)]:
+        return f"tested with NTP only on stand-ins for a GPU, if at all: {' '.join(untried)}"
+    return None
 
 
 def _require_data_files(args: Any) -> None:
@@ -64,13 +92,18 @@ def _require_data_files(args: Any) -> None:
 
 
 def _turn_off_defaults(args: Any) -> list[str]:
-    """Of refused features that are on unless a job says otherwise. Returns a notice for each."""
+    """Of refused features, and the flags whose job NTP does. Returns a notice for each."""
     notices = []
     for row in features.UNSUPPORTED:
         for flag, off in row.turns_off.items():
             if (value := getattr(args, name := flag.replace("-", "_"), off)) != off:
                 setattr(args, name, off)
                 notices.append(f"changed --{flag} {value} -> {off} ({row.name}: {row.reason})")
+    for done in features.SUPPORTED:
+        for flag in (flag for flag in done.flags.split() if done.is_done_by_ntp):
+            if getattr(args, name := flag.replace("-", "_"), False):
+                setattr(args, name, False)
+                notices.append(f"turned --{flag} off: NTP {done.is_done_by_ntp}")
     return notices
 
 
@@ -106,20 +139,36 @@ class ArgumentChecks:
     def validate_args(self, stock: Callable[..., Any], args: Any, *rest: Any) -> Any:
         for name in offers.OPTIONAL_FLAGS.split():
             vars(args).setdefault(name, None)
+        notices: list[str | None] = []
         if self._config.enabled:
             reasons = refused_flags(args, self._argv) | refused_combinations(args)
             if reasons := reasons | _layout_problems(args, self._config):
                 raise Refused(reasons)
-            notices = _turn_off_defaults(args) + _order_timeouts(args, self._config.hang_timeout)
-            if self._is_first_rank:
-                for notice in notices:
-                    say(notice)
+            notices += _turn_off_defaults(args) + _order_timeouts(args, self._config.hang_timeout)
+            notices.append(_run_only_on_stand_ins(args, self._argv))
         with rejections():
             parsed_flags.allow_batch_size_beside_schedule(args)
             result = stock(args, *rest)
         old_names.add_to(args)
         vars(args).setdefault("eval_global_batch_size", args.global_batch_size)
         vars(args).setdefault("eval_micro_batch_size", args.micro_batch_size)
+        self._args = args
         if self._is_first_rank:
             _require_data_files(args)
+            notices.append(_cost_of_a_loss(args, self._config) if self._config.enabled else None)
+            for notice in filter(None, notices):
+                say(notice)
         return result
+
+    @handles("update_train_iters")
+    def count_steps(self, stock: Callable[[Any], None], train: Any) -> None:
+        """For a batch-size schedule, Megatron 0.21 would ask a calculator that it has not made."""
+        if train.step_batch_size_schedule and not train.train_iters:
+            schedule = parsed_flags.batch_sizes(self._args)
+            train.train_iters = batch.steps_for(train.train_samples, schedule)
+        stock(train)
+
+    @handles("maybe_wrap_for_inprocess_restart")
+    def restart_in_process(self, stock: Callable[[Any], Any], pretrain: Any) -> Any:
+        """A script calls this before its flags are validated, and it parses them for itself."""
+        return (pretrain, None) if self._config.enabled else stock(pretrain)

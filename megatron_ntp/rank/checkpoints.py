@@ -7,19 +7,23 @@ from typing import Any
 from megatron.training import get_args
 from megatron.training.checkpointing import get_checkpoint_tracker_filename
 
-from megatron_ntp.compat.release import set_options
+from megatron_ntp.compat.release import non_persistent_directory, set_options
 from megatron_ntp.errors import UserError
+
+
+def _trackers(directory: str | None) -> list[str]:
+    """The files that name the last checkpoint of each kind, of which Megatron loads the later."""
+    directories = [directory, directory and non_persistent_directory(get_args(), directory)]
+    return [get_checkpoint_tracker_filename(each) for each in directories if each]
 
 
 def saved_since(launched: float) -> int:
     """The last iteration that this launch has saved in full, or 0."""
-    if get_args().save:
-        with suppress(OSError, ValueError):
-            tracker = get_checkpoint_tracker_filename(get_args().save)
-            if os.path.getmtime(tracker) >= launched:
-                with open(tracker) as file:
-                    return int(file.read())
-    return 0
+    saved = [0]
+    for tracker in _trackers(get_args().save):
+        with suppress(OSError, ValueError), open(tracker) as file:
+            saved += [int(file.read())] if os.path.getmtime(tracker) >= launched else []
+    return max(saved)
 
 
 def load_nothing(args: Any, cfg: Any) -> None:
@@ -28,17 +32,14 @@ def load_nothing(args: Any, cfg: Any) -> None:
 
 def load_latest(args: Any, cfg: Any, launched: float) -> None:
     """For a job that has trained and then lost both copies of a shard."""
+    lost = "both copies of a shard of the training state are lost"
     if saved_since(launched):
+        if args.no_save_optim:
+            raise UserError(f"{lost}, and --no-save-optim has left it out of the checkpoints")
         # Flags meant for the first load must not apply to the job's own checkpoint.
         first_load_only = {"ckpt_step": None, "override_ckpt_iteration": None, "finetune": False}
         everything = {"no_load_optim": False, "load_optim": True}
         everything |= {"no_load_rng": False, "load_rng": True}
         set_options(args, cfg.checkpoint, load=args.save, **first_load_only, **everything)
-    elif not any(
-        directory and os.path.exists(get_checkpoint_tracker_filename(directory))
-        for directory in (args.load, args.pretrained_checkpoint)
-    ):
-        raise UserError(
-            "both copies of a shard of the training state are lost, and there is no checkpoint "
-            "to resume from"
-        )
+    elif not any(map(os.path.exists, _trackers(args.load) + _trackers(args.pretrained_checkpoint))):
+        raise UserError(f"{lost}, and there is no checkpoint to resume from")

@@ -12,6 +12,7 @@ from megatron_ntp.compat import release
 from megatron_ntp.compat.data import LoaderWorkers
 from megatron_ntp.compat.patches import handles
 from megatron_ntp.layout import batch
+from megatron_ntp.rank import samplers
 from megatron_ntp.rank.datasets import Datasets
 from megatron_ntp.rank.generation import Generation
 
@@ -45,7 +46,7 @@ class Dealer:
             len(layout.teams),
             len(layout.healthy_teams),
         )
-        self._dp_rank, self._policy = generation.dp_rank, policy
+        self._dp_rank, self.policy = generation.dp_rank, policy
         self._dp_sizes = [len(team) // topology.cp for team in layout.teams]
         self._dp, self._cp = topology.dp // topology.cp, topology.cp
         self._shares: dict[tuple[int, bool, int, bool], batch.Share] = {}
@@ -89,10 +90,11 @@ class Dealer:
             unit = self._dp_sizes[0] * self.quantum
             if left:
                 counts = batch.deal_few(len(left.microbatches), speeds, unit)
-            elif step is not None and self._policy == "shrink":
-                counts = batch.shrink(nominal * self._dp_sizes[0], speeds, unit)
             else:
-                counts = batch.deal(nominal * self._dp, speeds, unit)
+                policy, replicas = "exact" if step is None else self.policy, self._dp_sizes[0]
+                total, full = nominal * self._dp, nominal * replicas
+                bubble = self._bubble * replicas
+                counts = batch.counts_under(policy, total, full, speeds, unit, bubble)
             dp_size = self._dp_sizes[self.team]
             share = batch.share_of(counts, self.team, dp_size, self._dp_rank, self.quantum)
             if left:
@@ -105,30 +107,6 @@ class Dealer:
     def gradient_weight(self, share: batch.Share) -> float:
         """Makes a rank's mean over its own microbatches its part of the mean over the batch."""
         return share.rounds / share.total / self._cp
-
-
-class DealtSampler:
-    """Stands in for `MegatronPretrainingSampler`. Its microbatches are the same, dealt unevenly."""
-
-    def __init__(
-        self, total: int, consumed: int, size: int, share: Callable[[int, int], batch.Share]
-    ) -> None:
-        """`share` takes the samples consumed, and the steps that this sampler has dealt."""
-        self._total, self._consumed, self._size, self._share = total, consumed, size, share
-
-    def __len__(self) -> int:
-        return self._total
-
-    def __iter__(self) -> Iterator[list[int]]:
-        consumed = self._consumed
-        for steps in itertools.count():
-            share = self._share(consumed, steps)
-            for round_ in range(share.rounds):
-                start = consumed + share.microbatch(round_) * self._size
-                if start + self._size > self._total:
-                    return
-                yield list(range(start, start + self._size))
-            consumed += share.total * self._size
 
 
 class _HeldBack:
@@ -202,8 +180,33 @@ class DataFeed:
         micro_batch_size: int,
         **kwargs: Any,
     ) -> Any:
-        if self.dealer.is_stock:
+        makes_up = self._is_training_loader and self.dealer.policy == "auto"
+        if self.dealer.is_stock and not makes_up:
             return stock(total_samples, consumed_samples, micro_batch_size, **kwargs)
+        order = samplers.wrapping_around if makes_up else samplers.in_one_pass
+        sizes = total_samples, consumed_samples, micro_batch_size
+        return self._dealt_sampler(*sizes, order(total_samples, micro_batch_size))
+
+    @handles("MegatronPretrainingRandomSampler")
+    def new_cyclic_sampler(
+        self,
+        stock: Callable[..., Any],
+        dataset: Any,
+        total_samples: int,
+        consumed_samples: int,
+        micro_batch_size: int,
+        **kwargs: Any,
+    ) -> Any:
+        sizes = total_samples, consumed_samples, micro_batch_size
+        if self.dealer.is_stock:
+            return stock(dataset, *sizes, **kwargs)
+        replicas = get_args().data_parallel_size
+        order = samplers.in_shuffled_epochs(total_samples, micro_batch_size, replicas)
+        return self._dealt_sampler(*sizes, order)
+
+    def _dealt_sampler(
+        self, total: int, consumed: int, micro_batch_size: int, order: samplers.Order
+    ) -> samplers.DealtSampler:
         args, dealer, first_step = get_args(), self.dealer, release.iteration() + 1
         # A copy, because the loader's workers run ahead of training.
         calculator = copy.copy(release.batch_calculator())
@@ -217,4 +220,4 @@ class DataFeed:
             return dealer.share(nominal, None)
 
         share = in_training if self._is_training_loader else in_evaluation
-        return DealtSampler(total_samples, consumed_samples, micro_batch_size, share)
+        return samplers.DealtSampler(total, consumed, micro_batch_size, share, order)

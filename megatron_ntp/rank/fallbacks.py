@@ -26,6 +26,12 @@ WITHOUT_TE = {
     "moe_permute_fusion": False,
     "moe_router_fusion": False,
 }
+_NEEDING_TE = {
+    "--fp8-format": "fp8",
+    "--mtp-num-layers": "mtp_num_layers",
+    "--tp-comm-overlap": "tp_comm_overlap",
+    "--use-precision-aware-optimizer": "use_precision_aware_optimizer",
+}
 _WITHOUT_APEX = {"gradient_accumulation_fusion": False, "no_persist_layer_norm": True}
 _WITHOUT_GPU = {
     "distributed_backend": "gloo",
@@ -58,6 +64,7 @@ def _needs_portable_attention(args: Any) -> bool:
     beyond_it = {
         "--context-parallel-size": splits_context and packs,
         "--window-size": args.window_size,
+        "--softmax-type": getattr(args, "softmax_type", "vanilla") != "vanilla",
         "--attn-logit-softcapping": getattr(args, "attn_logit_softcapping", None),
     }
     for flag in (flag for flag, is_given in beyond_it.items() if is_given):
@@ -81,8 +88,8 @@ class Fallbacks:
     def validate_args(self, stock: Callable[..., Any], args: Any, *rest: Any) -> Any:
         changes: dict[str, Any] = {}
         if not _is_installed("transformer_engine"):
-            if args.fp8:
-                raise UserError("--fp8-format needs a GPU and Transformer Engine")
+            for flag in (flag for flag, name in _NEEDING_TE.items() if getattr(args, name, None)):
+                raise UserError(f"{flag} needs a GPU and Transformer Engine")
             changes |= WITHOUT_TE
             self._attends_portably = _needs_portable_attention(args)
             if not _is_installed("fused_weight_gradient_mlp_cuda"):

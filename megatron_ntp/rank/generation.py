@@ -54,7 +54,7 @@ class Generation:
         self.is_first_group = (self.team, member) == (0, 0)
         """Of the healthy TP groups in this stage."""
         self.team_ranks = world_of(teams[self.team])
-        self.has_kits = bool(order.keeping)
+        self._keeping, self.has_kits = order.keeping, bool(order.keeping)
         self.keeps_kit = self.is_active and self.team in order.keeping
         self.world = self.team_ranks if self.is_degraded else self.layout.healthy_ranks
         self._reshard_ranks = ranks_in_stage(self.layout.healthy + self.layout.degraded, self.stage)
@@ -66,6 +66,13 @@ class Generation:
     @property
     def group_rank(self) -> int:
         return self._reshard_ranks.index(self.link.rank)
+
+    @property
+    def ranks_without_kits(self) -> list[int]:
+        """The healthy ones, by their numbers in this world."""
+        teams = self.layout.healthy_teams
+        kept = {rank for team in self._keeping for rank in world_of(teams[team])}
+        return [number for number, rank in enumerate(self.world) if rank not in kept]
 
     def end_phase(self, name: str) -> None:
         began, self._phase_began = self._phase_began, time.monotonic()

@@ -14,7 +14,7 @@ from megatron.core.utils import unwrap_model
 from megatron.training import async_utils, get_args, global_vars
 
 from megatron_ntp import device
-from megatron_ntp.compat import async_saves, ddp, release, ride_out
+from megatron_ntp.compat import async_saves, ddp, release, ride_out, trackers
 from megatron_ntp.compat.optimizer import before_step
 from megatron_ntp.compat.patches import handles
 from megatron_ntp.config import NtpConfig
@@ -110,11 +110,15 @@ class HealthyRole(Role):
         self._take_up_salvage(model)
         self._rounds = self.rounds_in_next_step()
         if self._scales and (self.generation.resume or not self.dealer.is_stock):
-            stage = parallel_state.get_amax_reduction_group(with_context_parallel=True)
-            dist.all_reduce(self._scales.table, dist.ReduceOp.MAX, stage)
-            self._scales.apply(self._rounds)
+            self._share_scales(self._rounds)
         self.generation.end_phase("restore")
         return model, optimizer, scheduler
+
+    def _share_scales(self, microbatches: int) -> None:
+        assert self._scales
+        stage = parallel_state.get_amax_reduction_group(with_context_parallel=True)
+        dist.all_reduce(self._scales.table, dist.ReduceOp.MAX, stage)
+        self._scales.apply(microbatches)
 
     def _restore(self, mirror: Mirror) -> None:
         generation = self.generation
@@ -123,6 +127,8 @@ class HealthyRole(Role):
             mirror, writers, generation.agent_of, cache(generation.connect_mirror)
         )
         numbers = reader.restore(self._state, self._shards, generation.group_rank)
+        if self._scales and get_args().fp8_param_gather:
+            self._share_scales(get_num_microbatches())  # the weights are quantized with them
         self._state.rebuild_parameters()
         release.set_progress(numbers["progress"])
         self._lag.is_silent |= numbers["lag_is_silent"]  # so that a job says it once
@@ -283,6 +289,7 @@ class HealthyRole(Role):
         self._last_snapshot = iteration
         if self._scales:
             self._scales.capture(self._rounds)
+        self._state.refresh()
         numbers = self._state.numbers() | {"progress": release.progress()}
         numbers["lag_is_silent"] = self._lag.is_silent
         self._snapshots.start(numbers, partial(self._snapshot_done, iteration))
@@ -321,6 +328,9 @@ class HealthyRole(Role):
         if is_dealt and share != self._weighed and not get_args().calculate_per_token_loss:
             ddp.weigh_gradients(kwargs["model"], self.dealer.gradient_weight(share))
             self._weighed = share
+        if is_dealt and get_args().defer_embedding_wgrad_compute:
+            for chunk in kwargs["model"]:  # Megatron fails on a single deferred gradient
+                unwrap_model(chunk).config.defer_embedding_wgrad_compute = share.rounds > 1
         if self._reshard:
             kwargs["forward_step_func"] = self.pace.timed(kwargs["forward_step_func"])
         if share.order is not None:
@@ -336,6 +346,8 @@ class HealthyRole(Role):
             )
         if is_dealt:  # Megatron will divide by as many microbatches as its own world would run
             weigh_logged_losses(nominal * len(self.generation.layout.healthy) / cp / share.total)
+            if get_args().mtp_num_layers:
+                trackers.weigh_mtp_losses(nominal / share.rounds)
         if self._reshard:
             if reports:
                 degraded = losses.from_degraded(self._reshard, reports)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-from megatron_ntp.compat import ddp, patches
+from megatron_ntp.compat import ddp, features, patches
 from megatron_ntp.compat.abort import Aborter
 from megatron_ntp.compat.kept_modules import KeptModules
 from megatron_ntp.compat.team_groups import GroupMaker, TeamGroups
@@ -13,7 +13,7 @@ from megatron_ntp.rank.salvage import Salvage
 
 
 class Kit:
-    """One rank's modules, and its groups of TP, PP, CP and EP."""
+    """One rank's modules, its groups of TP, PP, CP and EP, and TE's buffers for TP overlap."""
 
     def __init__(self) -> None:
         self.groups = TeamGroups()
@@ -29,6 +29,7 @@ class Kit:
         """Call this once the generation has its world."""
         self.groups.store = self.groups.store or generation.form_team_store()
         self._maker = GroupMaker(aborter, self.groups, generation.world, generation.team_ranks)
+        self._generation = generation
         for handler in (self._maker, self._modules, self):
             stack.enter_context(patches.handled_by(handler))
 
@@ -38,6 +39,13 @@ class Kit:
         built = stock(*args, **kwargs)
         self._chunks = built[0]
         return built
+
+    @patches.handles("initialize_tp_communicators")
+    def set_up_tp_overlap(self, stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """Teams without a kit do it together: TE names its sockets by a group's number in that."""
+        if not (generation := self._generation).keeps_kit:
+            with self._maker.as_world(generation.ranks_without_kits):
+                stock(*args, **kwargs)
 
     def park(self, generation: int) -> None:
         """Call this where the whole team has halted."""
@@ -49,12 +57,14 @@ class Kit:
         """Let go of all that is the generation's."""
         ddp.dismantle(self._chunks)
         self._chunks, self.salvage_step = [], lambda: None
-        vars(self).pop("_maker", None)
+        for name in ("_maker", "_generation"):
+            vars(self).pop(name, None)
         self.groups.leave_world()
 
     def release(self) -> list[Any]:
         """Let go of the rest. Returns groups, whose destructors may block."""
         groups = self.groups.release()
+        features.reset_state_in_kit()
         self.groups, self._modules, self.parked_in = TeamGroups(), KeptModules(), None
         self.salvage = None
         return groups

@@ -23,7 +23,7 @@ from megatron_ntp.snapshots import budget
 
 
 def _checksum(chunks: Sequence[Any]) -> int:
-    return int(sum(bit_sum(param.data) for param in named_parameters(chunks).values()))
+    return int(sum(bit_sum(param) for param in named_parameters(chunks).values()))
 
 
 def _gradients(chunks: Sequence[Any]) -> dict[str, torch.Tensor]:

@@ -34,6 +34,7 @@ from megatron_ntp.rank.halt import Halt, Halted
 from megatron_ntp.rank.healthy import HealthyRole
 from megatron_ntp.rank.kit import Kit
 from megatron_ntp.rank.observer import Observer
+from megatron_ntp.rank.overtime import Overtime
 from megatron_ntp.rank.states import Life, RankState
 from megatron_ntp.rank.teardown import discard, release_frames, tear_down
 from megatron_ntp.rank.trouble import trouble_report
@@ -254,15 +255,17 @@ class Supervisor:
     ) -> None:
         # On 0.20, a script with its own model provider has no model config.
         transformer = cfg.model.transformer if cfg.model else args
-        sections = cfg.checkpoint, cfg.logger, cfg.optimizer, cfg.scheduler, cfg.train
-        stack.enter_context(release.restored_afterwards(args, transformer, *sections))
+        sections = (cfg.checkpoint, cfg.ddp, cfg.logger, cfg.optimizer, cfg.scheduler, cfg.train)
+        stack.enter_context(
+            release.restored_afterwards(args, transformer, cfg.validation, *sections)
+        )
         if generation.is_degraded or generation.resume:
             stack.enter_context(redirect_stdout(stack.enter_context(open(os.devnull, "w"))))  # noqa: SIM115
         generation.form_world(self._aborter, timedelta(minutes=args.distributed_timeout_minutes))
         self._kit.enter(generation, self._aborter, stack)
         args.rank, args.world_size = dist.get_rank(), dist.get_world_size()
         if generation.is_degraded:
-            features.set_degraded_options(args, *sections)
+            features.set_degraded_options(args, transformer, *sections)
         elif not generation.layout.has_nominal_shape(generation.topology):
             grid = generation.degree, 1
             if args.num_experts:
@@ -308,5 +311,7 @@ class Supervisor:
                     self._expert_loads,
                 )
             )
+            if self._config.batch_policy == "auto":
+                handlers.append(Overtime(cfg))
         for handler in handlers:
             stack.enter_context(patches.handled_by(handler))

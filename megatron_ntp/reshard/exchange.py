@@ -13,15 +13,16 @@ class Exchange:
     """One rank's side of one round, in which it only sends or only receives."""
 
     def __init__(
-        self, group: Any, views: dict[int, list[torch.Tensor]], like: torch.Tensor
+        self, group: Any, views: dict[int, list[torch.Tensor]], dtype: torch.dtype
     ) -> None:
+        """`dtype` is the messages'."""
         self._group = group
         self.peers = sorted(views)
         self._views = [views[peer] for peer in self.peers]
         self._counts = [sum(part.numel() for part in parts) for parts in self._views]
-        self._dtype = like.dtype
+        self._dtype = dtype
         self._works: list[Any] = []
-        self.nbytes = sum(self._counts) * like.element_size()
+        self.nbytes = sum(self._counts) * dtype.itemsize
 
     def stage_in(self, memory: torch.Tensor) -> None:
         self._staging = memory[: self.nbytes].view(self._dtype)
@@ -49,7 +50,7 @@ class Exchange:
         self._works = groups.post(self._group, sends={}, receives=self._messages)
 
     def checksum(self) -> Any:
-        return sum(bit_sum(view) for views in self._views for view in views)
+        return sum(bit_sum(view.to(self._dtype)) for views in self._views for view in views)
 
     def wait(self) -> None:
         while self._works:

@@ -25,6 +25,7 @@ from megatron_ntp import device
 from megatron_ntp.compat import groups, routers
 from megatron_ntp.layout.shards import Owner, ParamInfo, Route, StageShards
 from megatron_ntp.layout.split import Span
+from megatron_ntp.layout.transfers import Box
 from megatron_ntp.reshard.exchange import Exchange
 from megatron_ntp.reshard.shards import named_parameters, stands_for, view_of
 
@@ -107,14 +108,17 @@ class ReshardGroup:
         return self._shards.routes(info, degraded.shares[info.name], tp_ranks, only)
 
     def _plan_round(self, run: list[ParamInfo], gradients: bool) -> Exchange:
-        views = defaultdict(list)
-        tensor = torch.empty(0, device=device.current())  # a round may have only others' experts
+        views, dtype = defaultdict(list), torch.float32  # a round may have only others' experts
         for info in (info for info in run if info.name in self._params):
             param = self._params[info.name]
-            tensor = param.main_grad if gradients else param.data
+            dtype = (param.main_grad if gradients else param).dtype
             for peer, box in self._pieces(info, gradients):
-                views[peer].append(view_of(tensor, box))
-        return Exchange(self._group, views, like=tensor)
+                view = view_of(param.main_grad, box) if gradients else self._weights(info, box)
+                views[peer].append(view)
+        return Exchange(self._group, views, dtype)
+
+    def _weights(self, info: ParamInfo, box: Box) -> torch.Tensor:
+        return view_of(self._params[info.name].data, box)
 
     def _follow_forward(self, chunks: Sequence[Any]) -> None:
         last = len(self._parameter_rounds) - 1

@@ -10,14 +10,16 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from megatron_ntp.compat import ddp
+from megatron_ntp.compat import ddp, te_state
 from megatron_ntp.layout.shards import ParamInfo, StageShards
+from megatron_ntp.layout.transfers import Box
 from megatron_ntp.reshard.group import (
     ROUNDS_IN_FLIGHT,
     DegradedRank,
     ReshardGroup,
     staging_memory,
 )
+from megatron_ntp.reshard.shards import view_of
 
 
 class HealthyEnd(ReshardGroup):
@@ -39,6 +41,15 @@ class HealthyEnd(ReshardGroup):
             for peer, degraded in enumerate(self._degraded, self._shards.group_size):
                 for route in self._routes(info, gradients, degraded, me):
                     yield peer, route.healthy
+
+    def _weights(self, info: ParamInfo, box: Box) -> torch.Tensor:
+        """A weight that is stored in fp8 leaves as the bf16 from which it was quantized."""
+        if not te_state.is_quantized(param := self._params[info.name]):
+            return super()._weights(info, box)
+        me = info.grid.owner_at(self._group.rank())
+        assert me
+        start, _ = self._shards.window(info, me.replica)
+        return view_of(param.main_param.data, box._replace(offset=box.offset - start))
 
     def begin_step(self, iteration: int, microbatches: int, loss_scale: torch.Tensor) -> None:
         numbers = self._step_numbers

@@ -19,7 +19,8 @@ class RouterTally:
 
     def __init__(self, chunks: Sequence[Any], reshard: ReshardGroup) -> None:
         self._reshard, self._counts = reshard, routers.token_counts(chunks)
-        sizes = [*map(len, self._counts), *[chunks[0].config.num_layers] * len(_LOGGED_LOSSES)]
+        layers = chunks[0].config.num_layers + (chunks[0].config.mtp_num_layers or 0)
+        sizes = [*map(len, self._counts), *[layers] * len(_LOGGED_LOSSES)]
         self._sums = torch.zeros(sum(sizes), dtype=torch.float64, device=device.current())
         parts = self._sums.split(sizes)
         self._summed_counts = parts[: len(self._counts)]

@@ -8,7 +8,7 @@ import torch
 from megatron.core import parallel_state
 from megatron.core.utils import unwrap_model
 
-from megatron_ntp.compat import ddp
+from megatron_ntp.compat import ddp, te_state
 from megatron_ntp.layout.shards import Grid, ParamInfo, StageShards
 from megatron_ntp.layout.transfers import Box
 
@@ -51,8 +51,9 @@ def view_of(tensor: torch.Tensor, box: Box) -> torch.Tensor:
 
 def bit_sum(tensor: torch.Tensor) -> torch.Tensor:
     """An exact checksum that adds up over the parts of a tensor, however it is cut."""
-    words = torch.int16 if tensor.element_size() == 2 else torch.int32
-    return tensor.view(words).sum(dtype=torch.int64)
+    stored = te_state.stored_bytes(tensor) if te_state.is_quantized(tensor) else tensor.data
+    words = {1: torch.uint8, 2: torch.int16}.get(stored.element_size(), torch.int32)
+    return stored.view(words).sum(dtype=torch.int64)
 
 
 def _is_summed_over_tp(name: str, param: Any, config: Any) -> bool:

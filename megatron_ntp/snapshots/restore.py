@@ -3,7 +3,7 @@
 import json
 import zlib
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -11,12 +11,15 @@ import torch
 from megatron_ntp.layout.mirror import Mirror
 from megatron_ntp.layout.shards import StageShards
 from megatron_ntp.reshard.shards import view_of
-from megatron_ntp.snapshots import snapshot
+from megatron_ntp.snapshots import manifest, snapshot
 from megatron_ntp.snapshots.snapshot import BLOCK_BYTES, CHECKSUM_BYTES, PREFIX
-from megatron_ntp.snapshots.state import TENSORS_PER_PARAMETER, TrainingState
+from megatron_ntp.snapshots.state import TrainingState
 from megatron_ntp.snapshots.store import Key, MirrorClient, MirrorError
 
-_FLOAT_BYTES = 4
+
+def _as(data: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    is_aligned = data.storage_offset() % dtype.itemsize == 0
+    return (data if is_aligned else data.clone()).view(dtype)
 
 
 class _Copy:
@@ -44,27 +47,27 @@ class _Copy:
             raise MirrorError("a checksum does not match")
         return blocks[skipped : skipped + size]
 
+    def _json(self, start: int, stop: int) -> Any:
+        return json.loads(self._checked(start, stop - start).numpy().tobytes())
+
     def shards(self) -> StageShards:
-        text = self._checked(self._offsets.body, self._offsets.buffers - self._offsets.body)
-        return StageShards.from_json(json.loads(text.numpy().tobytes()))
+        return StageShards.from_json(self._json(self._offsets.body, self._offsets.index_))
+
+    @cached_property
+    def _index(self) -> dict[str, Any]:
+        return self._json(self._offsets.index_, self._offsets.buffers)
 
     def buffers(self) -> torch.Tensor:
         size = self._offsets.tensors - self._offsets.buffers
-        return self._checked(self._offsets.buffers, size).view(torch.float32)
+        return _as(self._checked(self._offsets.buffers, size), torch.float32)
 
-    def tensors(self, position: int, length: int) -> Sequence[torch.Tensor]:
-        """A parameter's weights and moments, which follow `position` elements of others."""
-        each = _FLOAT_BYTES * TENSORS_PER_PARAMETER
-        data = self._checked(self._offsets.tensors + each * position, each * length)
-        return data.view(torch.float32).split(length)
-
-
-def _places(shards: StageShards, group_rank: int) -> dict[str, dict[str, Any]]:
-    position, places = 0, {}
-    for param, (start, stop) in shards.owned_by(group_rank):
-        places[param.name] = {"position": position, "length": stop - start}
-        position += stop - start
-    return places
+    def tensors(self, name: str) -> dict[str, torch.Tensor]:
+        """The elementwise entries of this rank's part of a parameter."""
+        stored = snapshot.Stored(*self._index[name])
+        dtypes = {key: getattr(torch, dtype) for key, dtype in stored.dtypes.items()}
+        sizes = [stored.length * dtype.itemsize for dtype in dtypes.values()]
+        parts = self._checked(self._offsets.tensors + stored.offset, sum(sizes)).split(sizes)
+        return {key: _as(part, dtypes[key]) for key, part in zip(dtypes, parts, strict=True)}
 
 
 class SnapshotReader:
@@ -103,24 +106,24 @@ class SnapshotReader:
         if state.buffers:
             saved = self._read(nearest, _Copy.buffers).split([len(b) for b in state.buffers])
             torch._foreach_copy_(state.buffers, saved)
-        old_params, places = {p.name: p for p in old.params}, cache(partial(_places, old))
-        for param in (p for p in shards.params if p.name in state.held):
-            held, before, me = (
-                state.held[param.name],
+        old_params = {p.name: p for p in old.params}
+        for param in (p for p in shards.params if p.name in state.slots):
+            slot, before, me = (
+                state.slots[param.name],
                 old_params[param.name],
                 param.grid.owner_at(group_rank),
             )
             assert me
-            mine = shards.holding(param, me.tp_rank, held.window)
+            mine = shards.holding(param, me.tp_rank, slot.window)
             for owner, boxes in old.overlaps(
                 before, mine, old.parameter_tp_ranks(before, me.tp_rank)
             ):
                 writer = before.grid.group_rank(owner)
-                tensors = self._read(writer, partial(_Copy.tensors, **places(writer)[param.name]))
-                for source, target in zip(tensors, held.tensors, strict=True):
+                tensors = self._read(writer, partial(_Copy.tensors, name=param.name))
+                for key, source in tensors.items():
+                    target = manifest.entry(slot, key, source.dtype)
                     self.bytes_read += source.nbytes
                     for theirs, ours in boxes:
                         view_of(target, ours).copy_(view_of(source, theirs))
-        # Fused Adam does not count steps in a group of which a rank has no parameters.
-        state.load_numbers(numbers, max(c.numbers["updates"] for c in self._copies.values()))
+        state.load_numbers([numbers, *(copy.numbers for copy in self._copies.values())])
         return numbers

@@ -1,8 +1,9 @@
 """Copies a healthy rank's shard of the training state to the mirror, beside the next step.
 
 A snapshot is a header, a checksum for each block of the body, and the body. The header is JSON,
-after its size and CRC. The body is the stage's layout in JSON, the buffers, and the owned tensors.
-It never leaves memory, so the format may change between releases.
+after its size and CRC. The body is the stage's layout and the index of the owned tensors, both in
+JSON, then the buffers, and those tensors. It never leaves memory, so the format may change between
+releases.
 
 The body moves in chunks. One thread copies them from the device, and never waits for the network.
 Another sums each chunk that has arrived and sends it to the buddy. In both copies the header is
@@ -23,6 +24,7 @@ import torch
 
 from megatron_ntp import device
 from megatron_ntp.layout.shards import StageShards
+from megatron_ntp.snapshots.manifest import dtype_name
 from megatron_ntp.snapshots.state import TrainingState
 from megatron_ntp.snapshots.store import Key, MirrorClient
 
@@ -39,8 +41,18 @@ class Offsets(NamedTuple):
     """Where each part of a snapshot begins. The checksums begin at `HEADER_BYTES`."""
 
     body: int
+    index_: int
     buffers: int
     tensors: int
+
+
+class Stored(NamedTuple):
+    """A parameter's part in a snapshot. Its entries follow one another, in this order."""
+
+    offset: int
+    """From `Offsets.tensors`."""
+    length: int
+    dtypes: dict[str, str]
 
 
 def checksums(blocks: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
@@ -54,20 +66,24 @@ def _blocks(nbytes: int) -> int:
 
 def _owned_tensors(
     state: TrainingState, shards: StageShards, group_rank: int
-) -> list[torch.Tensor]:
-    tensors = []
+) -> tuple[list[torch.Tensor], dict[str, Stored]]:
+    tensors, index, offset = [], {}, 0
     for param, (start, stop) in shards.owned_by(group_rank):
         held = state.held[param.name]
         assert not state.is_sharded or held.window == (start, stop), param.name
-        tensors += [t[start - held.window[0] : stop - held.window[0]] for t in held.tensors]
-    return tensors
+        parts = [t[start - held.window[0] : stop - held.window[0]] for t in held.tensors.values()]
+        dtypes = {key: dtype_name(tensor) for key, tensor in held.tensors.items()}
+        index[param.name] = Stored(offset, stop - start, dtypes)
+        tensors += [part.view(torch.uint8) for part in parts]
+        offset += sum(part.nbytes for part in parts)
+    return tensors, index
 
 
 def _chunks(buffers: list[torch.Tensor], owned: list[torch.Tensor]) -> list[list[torch.Tensor]]:
     """Small tensors are put together, and large ones are cut. There is at least one chunk."""
     size = max(MIN_CHUNK_BYTES, sum(tensor.nbytes for tensor in owned) // MAX_CHUNKS)
-    pieces = (piece for tensor in owned for piece in tensor.split(-(-size // tensor.itemsize)))
-    chunks, filled = [list(buffers)], 0
+    pieces = (piece for tensor in owned for piece in tensor.split(size))
+    chunks, filled = [[buffer.view(torch.uint8) for buffer in buffers]], 0
     for piece in pieces:
         if filled >= size:
             chunks.append([])
@@ -77,15 +93,31 @@ def _chunks(buffers: list[torch.Tensor], owned: list[torch.Tensor]) -> list[list
     return chunks
 
 
+class _Contents:
+    """What a snapshot of the state has, for as long as the optimizer keeps its tensors."""
+
+    def __init__(self, state: TrainingState, shards: StageShards, group_rank: int) -> None:
+        self.held = state.held
+        owned, stored = _owned_tensors(state, shards, group_rank)
+        self.sources = _chunks(state.buffers, owned)
+        layout, index = (json.dumps(each).encode() for each in (shards.to_json(), stored))
+        owned_bytes = sum(tensor.nbytes for tensor in owned)
+        all_bytes = owned_bytes + sum(tensor.nbytes for tensor in state.buffers)
+        blocks = _blocks(len(layout) + len(index) + all_bytes)
+        body = HEADER_BYTES + BLOCK_BYTES * _blocks(CHECKSUM_BYTES * blocks)
+        self.nbytes = end = body + BLOCK_BYTES * blocks
+        self.offsets = Offsets(body, body + len(layout), end - all_bytes, end - owned_bytes)
+        self.text = (layout + index).ljust(self.offsets.buffers - body)
+
+
 class _Slot:
-    def __init__(
-        self, memory: mmap.mmap, offsets: Offsets, sources: Sequence[Sequence[torch.Tensor]]
-    ) -> None:
-        self._memory, self._offsets = memoryview(memory), offsets
+    def __init__(self, memory: mmap.mmap, contents: _Contents) -> None:
+        offsets = contents.offsets
+        memory[offsets.body : offsets.buffers] = contents.text
+        self._memory, self.offsets = memoryview(memory), offsets
         self.pinned = torch.frombuffer(memory, dtype=torch.uint8)
-        sizes = [[source.numel() for source in chunk] for chunk in sources]
-        floats = self.pinned[offsets.buffers :].view(torch.float32)
-        chunks = floats.split(list(map(sum, sizes)))
+        sizes = [[source.numel() for source in chunk] for chunk in contents.sources]
+        chunks = self.pinned[offsets.buffers :].split(list(map(sum, sizes)))
         self.targets = [chunk.split(each) for chunk, each in zip(chunks, sizes, strict=True)]
         self._chunk_bytes = [chunk.nbytes for chunk in chunks]
 
@@ -94,7 +126,7 @@ class _Slot:
 
     def seal(self, copies: Sequence[Future[None]], header: bytes) -> Iterator[memoryview]:
         """Yields each run of blocks once it is copied and summed, and then all before the body."""
-        body, end = self._offsets.body, self._offsets.buffers
+        body, end = self.offsets.body, self.offsets.buffers
         blocks = self.pinned[body:].view(-1, BLOCK_BYTES)
         sums = self.pinned[HEADER_BYTES:body].view(torch.int64)
         first = 0
@@ -110,6 +142,18 @@ class _Slot:
         yield self._memory[:body]
 
 
+def _copy(slot: Future[_Slot], number: int, chunk: list[torch.Tensor]) -> None:
+    if number == 0:
+        slot.result().blank_header()
+    if chunk:
+        torch._foreach_copy_(slot.result().targets[number], chunk, True)
+
+
+def _unpin(slot: Future[_Slot]) -> None:
+    if not slot.exception():
+        device.unpin(slot.result().pinned)
+
+
 class Snapshots:
     def __init__(
         self,
@@ -120,43 +164,54 @@ class Snapshots:
         stores: Sequence[MirrorClient],
     ) -> None:
         """`stores` are this agent's store, then the buddy's if there is one."""
-        owned = _owned_tensors(state, shards, group_rank)
-        self._sources = _chunks(state.buffers, owned)
-        self._layout = json.dumps(shards.to_json()).encode()
-        owned_bytes = sum(tensor.nbytes for tensor in owned)
-        all_bytes = owned_bytes + sum(tensor.nbytes for tensor in state.buffers)
-        blocks = _blocks(len(self._layout) + all_bytes)
-        body = HEADER_BYTES + BLOCK_BYTES * _blocks(CHECKSUM_BYTES * blocks)
-        self.nbytes = body + BLOCK_BYTES * blocks
-        self._offsets = Offsets(body, self.nbytes - all_bytes, self.nbytes - owned_bytes)
+        self._state, self._describe = state, partial(_Contents, state, shards, group_rank)
+        self._contents = self._describe()
         self._key, self._device = key, device.current()
         self._store, self._buddy = stores[0], stores[1] if stores[1:] else None
         self._slots: dict[int, Future[_Slot]] = {}
+        self._texts: dict[int, bytes] = {}
         # Only the copier uses the connection to this agent's store, and only the sender the other.
         self._copier = ThreadPoolExecutor(1, "ntp-mirror-copy")
         self._sender = ThreadPoolExecutor(1, "ntp-mirror-send")
         self._stream = device.SideStream(self._copier)
         self._copies: list[Future[None]] = []
 
+    @property
+    def nbytes(self) -> int:
+        return self._contents.nbytes
+
     def prepare(self) -> None:
         """Have the next snapshot's memory allocated and pinned, here and at the buddy's.
 
         It returns at once. Any error is that snapshot's.
         """
-        if (key := self._key).slot not in self._slots:
-            self._slots[key.slot] = self._copier.submit(self._new_slot, key)
-            if self._buddy:  # if this fails, the write tries again
-                self._sender.submit(self._buddy.reserve, key, self.nbytes)
+        if self._key.slot not in self._slots:
+            self._allocate(self._key)
+
+    def _allocate(self, key: Key) -> None:
+        contents, old = self._contents, self._slots.get(key.slot)
+        self._slots[key.slot] = self._copier.submit(self._new_slot, key, contents, old)
+        self._texts[key.slot] = contents.text
+        if self._buddy:  # if this fails, the write tries again
+            self._sender.submit(self._buddy.reserve, key, contents.nbytes)
 
     def start(self, numbers: dict[str, Any], done: Callable[[BaseException | None], None]) -> None:
         """Begin a snapshot. `done` is called once both copies exist, or with the error."""
-        header = json.dumps({"numbers": numbers, "offsets": self._offsets}).encode()
+        if self._state.held is not self._contents.held:
+            self._contents = self._describe()
+        contents = self._contents
+        header = json.dumps({"numbers": numbers, "offsets": contents.offsets}).encode()
         assert PREFIX.size + len(header) <= HEADER_BYTES
-        self.prepare()
         key, self._key = self._key, self._key._replace(slot=1 - self._key.slot)
-        chunks = range(len(self._sources))
-        self._copies = [self._stream.run(partial(self._copy, key, chunk)) for chunk in chunks]
-        sent = self._sender.submit(self._seal_and_send, key, header, self._copies)
+        # Only now is a slot of another shape given up: until now it had a snapshot in use.
+        if self._texts.get(key.slot) != contents.text:
+            self._allocate(key)
+        slot = self._slots[key.slot]
+        self._copies = [
+            self._stream.run(partial(_copy, slot, number, chunk))
+            for number, chunk in enumerate(contents.sources)
+        ]
+        sent = self._sender.submit(self._seal_and_send, key, slot, header, self._copies)
         sent.add_done_callback(lambda future: done(future.exception()))
         self.prepare()
 
@@ -165,24 +220,19 @@ class Snapshots:
         for copy in self._copies:
             copy.result()
 
-    def _new_slot(self, key: Key) -> _Slot:
-        memory, offsets = self._store.map(key, self.nbytes), self._offsets
-        memory[offsets.body : offsets.buffers] = self._layout.ljust(offsets.buffers - offsets.body)
-        slot = _Slot(memory, offsets, self._sources)
+    def _new_slot(self, key: Key, contents: _Contents, old: Future[_Slot] | None) -> _Slot:
+        if old:
+            _unpin(old)
+        slot = _Slot(self._store.map(key, contents.nbytes), contents)
         device.pin(slot.pinned, self._device)
         return slot
 
-    def _copy(self, key: Key, chunk: int) -> None:
-        slot = self._slots[key.slot].result()
-        if chunk == 0:
-            slot.blank_header()
-        if self._sources[chunk]:
-            torch._foreach_copy_(slot.targets[chunk], self._sources[chunk], True)
-
-    def _seal_and_send(self, key: Key, header: bytes, copies: Sequence[Future[None]]) -> None:
-        parts = self._slots[key.slot].result().seal(copies, header)
+    def _seal_and_send(
+        self, key: Key, slot: Future[_Slot], header: bytes, copies: Sequence[Future[None]]
+    ) -> None:
+        parts, size = slot.result().seal(copies, header), slot.result().pinned.nbytes
         if self._buddy:
-            self._buddy.write(key, self.nbytes, parts, front=self._offsets.body)
+            self._buddy.write(key, size, parts, front=slot.result().offsets.body)
         else:
             deque(parts, maxlen=0)
 
@@ -193,6 +243,4 @@ class Snapshots:
         self._copier.shutdown()
         self._sender.shutdown()
         while self._slots:
-            _, slot = self._slots.popitem()
-            if not slot.exception():
-                device.unpin(slot.result().pinned)
+            _unpin(self._slots.popitem()[1])

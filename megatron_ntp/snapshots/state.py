@@ -1,4 +1,4 @@
-"""The training state of a healthy rank: fp32 weights, Adam's moments and a few numbers."""
+"""The training state of a healthy rank: its optimizer's weights and entries, and a few numbers."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -9,99 +9,99 @@ import torch.distributed as dist
 
 from megatron_ntp import device
 from megatron_ntp.compat import ddp, routers
-from megatron_ntp.compat.optimizer import copy_main_params_to_model, owned_shard, restore_scheduler
-from megatron_ntp.errors import UserError
+from megatron_ntp.compat import optimizer as optimizers
 from megatron_ntp.layout.split import Span
 from megatron_ntp.reshard.shards import bit_sum, named_parameters
+from megatron_ntp.snapshots import manifest
 
-MOMENTS = ("exp_avg", "exp_avg_sq")
-TENSORS_PER_PARAMETER = 1 + len(MOMENTS)
+_VETTINGS = 3
+"""Snapshots before which all scalars are read: on a GPU each takes a synchronisation."""
 
 
 class Held(NamedTuple):
-    """A flat range of one parameter: its fp32 weights, then each moment."""
+    """A flat range of one parameter, with its elementwise entries."""
 
     window: Span
-    tensors: list[torch.Tensor]
-
-
-def _held(optimizer: Any, param: Any, is_sharded: bool) -> Held | None:
-    adam = optimizer.optimizer
-    if not is_sharded:
-        window, master = (0, param.numel()), getattr(param, "main_param", param)
-    elif shard := owned_shard(optimizer, param):
-        window, master = shard
-    else:
-        return None
-    if master not in adam.state:  # it is another optimizer's
-        return None
-    tensors = [master, *(adam.state[master][moment] for moment in MOMENTS)]
-    return Held(window, [tensor.data.view(-1) for tensor in tensors])
+    tensors: dict[str, torch.Tensor]
 
 
 class TrainingState:
     def __init__(self, chunks: Sequence[Any], optimizer: Any, scheduler: Any) -> None:
         self._chunks, self._scheduler = chunks, scheduler
-        self._optimizers = getattr(optimizer, "chained_optimizers", [optimizer])
-        self._scalers = [s for o in self._optimizers if (s := getattr(o, "grad_scaler", None))]
+        chain = getattr(optimizer, "chained_optimizers", [optimizer])
+        self._optimizers = [each for each in chain if each.optimizer is not None]
+        self._scalers = [s for each in chain if (s := getattr(each, "grad_scaler", None))]
         self.is_sharded = chunks[0].ddp_config.use_distributed_optimizer
-        # Adam creates its moments in its first step, and a fault may come before that.
+        self.slots: dict[str, optimizers.Slot] = {}
         for each in self._optimizers:
-            each.init_state_fn(each.optimizer, each.config)
-        self.held = {
-            name: held
-            for name, param in named_parameters(chunks).items()
-            for each in self._optimizers
-            if (held := _held(each, param, self.is_sharded))
-        }
+            optimizers.create_known_state(each)  # so that the first snapshot has its final size
+            self.slots |= optimizers.slots(each, named_parameters(chunks))
         self.buffers = routers.expert_biases(chunks)
-        self._vetted_after: set[int] = set()
+        self.held: dict[str, Held] = {}
+        self._addresses: list[int] | None = None
+        self._vettings = 0
+        self.refresh()
 
     @property
     def _groups(self) -> list[dict[str, Any]]:
         return [group for each in self._optimizers for group in each.optimizer.param_groups]
 
-    def _refuse_unknown_state(self) -> None:
-        for adam in (each.optimizer for each in self._optimizers):
-            if unknown := {key for state in adam.state.values() for key in state} - {*MOMENTS}:
-                raise UserError(
-                    f"NTP cannot mirror the optimizer {type(adam).__name__}: it keeps "
-                    f"{', '.join(sorted(unknown))} for each parameter, beside Adam's two moments"
+    def refresh(self) -> None:
+        """Make `held` a new object if the optimizer has made or replaced a tensor."""
+        addresses = [
+            value.data_ptr()
+            for slot in self.slots.values()
+            for value in slot.states.get(slot.weights, {}).values()
+            if isinstance(value, torch.Tensor) and value.ndim
+        ]
+        if addresses != self._addresses:
+            self._addresses = addresses
+            self.held = {
+                name: Held(
+                    slot.window, {k: t.data.view(-1) for k, t in manifest.elementwise(slot).items()}
                 )
+                for name, slot in self.slots.items()
+            }
 
     def numbers(self) -> dict[str, Any]:
-        updates = max((group.get("step", 0) for group in self._groups), default=0)
-        if len(self._vetted_after) < 2:  # an optimizer makes all its state in its first update
-            self._refuse_unknown_state()
-            self._vetted_after.add(updates)
+        if self._vettings < _VETTINGS:
+            manifest.require_shared_scalars(self.slots.values())
+            self._vettings += 1
         scaler = self._scalers[0].state_dict() if self._scalers else None
         return {
-            "updates": updates,
+            "updates": int(max((group.get("step", 0) for group in self._groups), default=0)),
+            "scalars": next(map(manifest.scalars, self.slots.values()), {}),
             "scaler": scaler and scaler | {"scale": scaler["scale"].item()},
             "scheduler": self._scheduler.state_dict(),
         }
 
-    def load_numbers(self, numbers: dict[str, Any], updates: int) -> None:
+    def load_numbers(self, of_ranks: Sequence[dict[str, Any]]) -> None:
         """Nothing is kept for each group, as experts change groups with the layout."""
-        for group in self._groups:
+        # Fused Adam does not count steps in a group of which a rank has no parameters.
+        numbers, updates = of_ranks[0], max(each["updates"] for each in of_ranks)
+        scalars = {key: value for each in of_ranks for key, value in each["scalars"].items()}
+        for slot in self.slots.values():
+            manifest.set_scalars(slot, scalars, updates)
+        for group in self._groups if updates else ():
             group["step"] = updates
+        self.refresh()
         for scaler in self._scalers:
             if saved := numbers["scaler"]:  # a constant scale has no state
                 scale = torch.tensor([saved["scale"]], device=device.current())
                 scaler.load_state_dict(saved | {"scale": scale})
-        restore_scheduler(self._scheduler, numbers["scheduler"])
+        optimizers.restore_scheduler(self._scheduler, numbers["scheduler"])
 
     @torch.no_grad()
     def rebuild_parameters(self) -> None:
         """Derive the model's parameters from the fp32 weights, and check that replicas agree."""
         for each in self._optimizers:
-            copy_main_params_to_model(each)
+            optimizers.copy_main_params_to_model(each)
         if self.is_sharded:
             for chunk in self._chunks:
                 chunk.start_param_sync(force_sync=True)
         sums: dict[Any, list[torch.Tensor]] = defaultdict(list)
         for bucket, group in ddp.buckets(self._chunks):
-            sums[group] += [bit_sum(param.data) for param in bucket.params]
+            sums[group] += [bit_sum(param) for param in bucket.params]
         for group, parts in sums.items():
             mine = torch.stack(parts).sum()
             extremes = torch.stack([mine, -mine])

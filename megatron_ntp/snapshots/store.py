@@ -94,8 +94,9 @@ class MirrorStore:
         with self._changed:
             self._changed.wait_for(lambda: not self._must_wait_for_room(key))
             self._refuse_if_ended(key)
-            if key in self._files:
+            if key in self._files and len(self._files[key].memory) == size:
                 return self._files[key]
+            self._files.pop(key, None)  # an optimizer may make its state only in its first step
         file = _MemoryFile(size)  # too slow to hold the lock for: the agent's loop takes it
         with self._changed:
             self._refuse_if_ended(key)

@@ -13,7 +13,7 @@ import pytest
 from megatron_ntp.estimate.config.job_config import megatron_flags
 
 RESULTS = Path(__file__).with_name("results")
-ADDED = {"mirror_bytes_per_second_per_node"}
+ADDED = {"mirror_bytes_per_second_per_node", "degraded_throughput", "unknown"}
 
 
 def up_to_rounding(value):

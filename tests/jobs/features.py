@@ -81,6 +81,12 @@ CASES = {
         "--recompute-activations --recompute-modules core_attn --override-opt_param-scheduler "
         "--no-barrier-with-level-1-timing --eval-iters 1 --eval-interval 2 --start-eval-at-iter 4",
     ),
+    "output gates and sinks, with KV heads that ranks share": Spec(
+        4, 2, 4, f"{LLAMA} {GQA} --attention-output-gate --softmax-type learnable {OVERLAPPED}"
+    ),
+    "SGD, a batch-size schedule in samples": Spec(
+        2, 2, 0, f"--optimizer sgd --sgd-momentum 0.8 --lr 0.05 {SCHEDULE} --train-samples 56"
+    ),
     "three stages, ends counted as layers": Spec(
         2,
         2,

@@ -25,8 +25,8 @@ QUICK = f"--ntp-hang-timeout {20 if has_real_gpu() else 2}"
 PATIENT = "--ntp-warm-up-wait 120"
 
 _NO_BEARING_ON_THE_CURVE = re.compile(r"--exit-signal-handler|--num-workers \d+")
-_DEPENDS_ON_REPLICAS = re.compile("dropout|bf16|fp16|decrease-batch-size")
-_DEPENDS_ON_MICROBATCHES = re.compile("experts|mask|batch-size-schedule|--eval-")
+_DEPENDS_ON_REPLICAS = re.compile("dropout|bf16|fp16|decrease-batch-size|cyclic")
+_DEPENDS_ON_MICROBATCHES = re.compile("experts|mask|batch-size-schedule|--eval-|mtp")
 
 
 @dataclass(frozen=True)

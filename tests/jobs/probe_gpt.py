@@ -97,6 +97,22 @@ def record_identities(model):
     record("identities", world=torch.distributed.get_world_size(), **numbers)
 
 
+def record_speed_features(model):
+    layers = [each for each in model.modules() if hasattr(each, "fp8_meta")]
+    record(
+        "features",
+        degraded=is_degraded(),
+        overlapped=any(getattr(each, "ub_overlap_ag_fprop", False) for each in layers),
+        buffers=NUMBERS.setdefault(ub, time.time_ns()) if (ub := first_userbuffer()) else None,
+        fp8_weights=any(hasattr(param, "_quantizer") for param in model.parameters()),
+        defers=model.config.defer_embedding_wgrad_compute,
+    )
+
+
+def first_userbuffer():
+    return next(iter((sys.modules[TE_BASE]._ub_communicators or {}).values()), None)
+
+
 def record_dropout(model):
     def hook(name):
         def record_mask(module, inputs, output):
@@ -173,6 +189,8 @@ def forward_step(data_iterator, model):
         model.was_probed = True
         if PROBE.get("identities"):
             record_identities(unwrap_model(model))
+        if PROBE.get("features"):
+            record_speed_features(unwrap_model(model))
         if "compile_seconds" in PROBE:
             compile_new_shape(PROBE["compile_seconds"])
         if PROBE.get("hook"):  # which would halve the output twice, if it were added twice
@@ -206,6 +224,9 @@ def forward_step(data_iterator, model):
     burn(PROBE.get("burn", {}).get(str(RANK), 0))
     if "meet" in PROBE:
         meet_in_second_microbatch(model, **PROBE["meet"])
+    if PROBE.get("dies_before_mlp") == [RANK, step]:
+        mlp = unwrap_model(model).decoder.layers[0].mlp
+        mlp.register_forward_pre_hook(lambda *_: time.sleep(0.5) or strike("mlp", "kill"))
     outcome = misbehave(step)
     forward = measured_forward if PROBE.get("activations") else pretrain_gpt.forward_step
     output, loss_func = forward(data_iterator, model)
@@ -268,14 +289,24 @@ def slow_down_the_mirror():
     Generation.wait_for_commit = lambda *args: is_awaited.set() or wait(*args)
 
 
-def add_optimizer_state():
+def add_optimizer_state(kind):
     import megatron.core.optimizer as optimizers
 
     class WithThirdMoment(optimizers.Adam):
+        """Its state is made in the first step, does not start at zero, and is replaced in each."""
+
+        @torch.no_grad()
         def step(self, closure=None):
             super().step()
             for param, state in self.state.items():
-                state.setdefault("slow_average", torch.zeros_like(param))
+                count = state["count"] = state.get("count", 0) + 1
+                slow = state.get("slow", torch.full_like(param, 0.01))
+                state["slow"] = 0.9 * slow + 0.1 * param.grad
+                param -= 0.01 * count * state["slow"]
+                if kind == "with norms":
+                    state["norm"] = param.norm()
+                if kind == "factored":
+                    state["rows"] = torch.zeros(len(param), 2)
 
     optimizers.Adam = WithThirdMoment
 
@@ -359,7 +390,7 @@ if PROBE.get("slow_mirror"):
 if PROBE.get("barrier_in_builder"):
     build_with_barrier()
 if PROBE.get("third_moment"):
-    add_optimizer_state()
+    add_optimizer_state(PROBE["third_moment"])
 if PROBE.get("learned_activation"):
     add_learned_activation()
 if PROBE.get("skip") == "gather":

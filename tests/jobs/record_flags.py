@@ -13,7 +13,10 @@ from unittest.mock import MagicMock
 import pytest
 
 # Those that take a job through a fault.
-_TOPICS = "checkpoints experts faults features long_context pairs transformer_engine"
+_TOPICS = (
+    "checkpoints experts faults features long_context operators_flags optimizers pairs speed_flags "
+    "transformer_engine"
+)
 
 
 class Recorder:

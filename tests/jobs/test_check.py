@@ -17,6 +17,7 @@ from jobs import MOCK_DATA, TINY_GPT
 from megatron_ntp.estimate.config.job_config import megatron_flags
 
 ROOT = Path(__file__).parents[2]
+RECIPES = ROOT.parent / "shared/data/recipes"
 TINY = f"{TINY_GPT} {MOCK_DATA} --train-iters 9 --tensor-model-parallel-size 4".split()
 
 
@@ -34,10 +35,53 @@ def check(tmp_path):
 
 
 def test_each_flag_in_the_way_is_named(check):
-    flags = [*TINY, "--mtp-num-layers", "1", "--ntp-min-tp-size", "5"]
+    flags = [*TINY, "--qk-clip", "--use-mpi", "--ntp-min-tp-size", "5"]
     code, result = check(16, flags, "--json")
     assert (code, result["ok"]) == (1, False)
-    assert result["refused"] == ["--mtp-num-layers", "--ntp-min-tp-size"]
+    assert result["refused"] == ["--qk-clip", "--ntp-min-tp-size"]
+    assert result["unknown"] == ["--use-mpi"]
+
+
+def test_a_forks_flags_and_values_are_listed_and_the_rest_is_judged(check):
+    own = ["--goldfish-k", "50", "--optimizer=ademamix", "--xielu"]
+    code, result = check(16, [*own, *TINY], "--json")
+    assert (code, result["unknown"]) == (0, ["--goldfish-k", "--optimizer", "--xielu"])
+    assert result | {"unknown": []} == check(16, TINY, "--json")[1]
+    assert "--goldfish-k --optimizer --xielu" in check(16, [*own, *TINY])[1]
+    assert check(16, [*TINY, "--ntp-spairs", "1"], "--json")[0] == 1
+
+
+def test_a_script_is_asked_for_its_flags_and_does_not_train(check, tmp_path):
+    (script := tmp_path / "fork.py").write_text(
+        "from megatron.training.arguments import parse_and_validate_args\n"
+        "parse_and_validate_args(lambda p: p.add_argument('--use-mpi', nargs='?') and p)\n"
+        f"open('{tmp_path}/trained', 'w')\n"
+    )
+    code, result = check(16, [str(script), *TINY, "--use-mpi"], "--json")
+    assert (code, result["unknown"]) == (0, []) and not (tmp_path / "trained").exists()
+    code, text = check(16, [str(script), *TINY, "--use-mpy"])
+    assert code == 1 and "unrecognized arguments: --use-mpy" in text
+    script.write_text("import mpi_of_this_site")
+    assert check(16, [str(script), *TINY, "--use-mpi"], "--json")[1]["unknown"] == ["--use-mpi"]
+    assert "No module named 'mpi_of_this_site'" in (tmp_path / "stderr").read_text()
+
+
+def recipe(name):
+    """Its world size and its flags."""
+    text = (RECIPES / f"{name}.flags").read_text()
+    return int(re.search(r"world-size: (\d+)", text)[1]), shlex.split(text, comments=True)
+
+
+@pytest.mark.skipif(not RECIPES.exists(), reason="needs ../shared/data")
+@pytest.mark.parametrize(
+    "name", ["llmjp-v4-32b", "mlm-release-gpt3-15b", "oellm-9b", "swiss-apertus-70b"]
+)
+def test_under_auto_a_loss_costs_a_large_dense_recipe_under_a_hundredth(check, name):
+    # Apertus's fork saves asynchronously without that worker, which this Megatron rejects.
+    more = ["--ntp-batch-policy", "auto", "--use-persistent-ckpt-worker"]
+    code, result = check(*recipe(name), "--json", *more)
+    assert code == 0 and 0.99 < result["degraded_throughput"] < 1
+    assert result["degraded_step_seconds"] > 1.01 * result["step_seconds"]
 
 
 def test_a_job_that_megatron_would_reject_is_a_no(check):
@@ -99,8 +143,6 @@ def test_megatron_lms_examples(check):
     assert "--step-batch-size-schedule" in gpt3
     assert check(1024, gpt3, "--json")[0] == 0
     llama = example_flags(examples / "llama/train_llama3_8b_h100_fp8.sh")
-    assert check(8, llama, "--json")[1]["refused"] == ["--fp8-param-gather"]
-    llama.remove("--fp8-param-gather")
     assert check(8, llama, "--json")[0] == 0
     mixtral = example_flags(examples / "mixtral/train_mixtral_8x7b_distributed.sh")
     code, result = check(64, mixtral, "--json")

@@ -336,17 +336,30 @@ def test_a_lost_node_is_survived_and_replaced(jobs, node, number):
     assert_same_curve(job, jobs.stock(same_steps))
 
 
-@pytest.mark.parametrize("saves", [True, False], ids=["checkpoint", "no checkpoint"])
-def test_both_copies_of_a_shard_are_lost(jobs, saves):
-    spec = TP2.but("--save-interval 4" * saves, steps=14, saves=saves)
-    job = jobs.start(spec, f"{QUICK} --finetune --no-load-optim", nodes=3, probe={"pace": 0.05})
+SAVES = {
+    "checkpoint": ("--save-interval 4", None),
+    "non-persistent": (
+        "--non-persistent-ckpt-type global --non-persistent-save-interval 4 "
+        "--non-persistent-global-ckpt-dir {}/passing",
+        None,
+    ),
+    "no checkpoint": ("", "there is no checkpoint"),
+    "weights alone": ("--save-interval 4 --no-save-optim", "--no-save-optim has left it out"),
+}
+
+
+@pytest.mark.parametrize("name", SAVES)
+def test_both_copies_of_a_shard_are_lost(jobs, tmp_path, name):
+    (flags, error), spec = SAVES[name], TP2.but(steps=14)
+    flags = f"{flags.format(tmp_path)} {QUICK} --finetune --no-load-optim"
+    job = jobs.start(spec.but(saves=name != "no checkpoint"), flags, nodes=3, probe={"pace": 0.05})
     job.wait_for_step(6)
     for number in (signal.SIGSTOP, signal.SIGKILL):
         job.signal_node(1, number)
         job.signal_node(2, number)
-    if not saves:
+    if error:
         assert job.wait()[0] != 0
-        assert "there is no checkpoint" in job.stderr.splitlines()[-1]
+        assert error in job.stderr.splitlines()[-1]
         return
     assert job.wait()[0] == 0
     resumed = job.events("reconfigured")[-1]

@@ -93,7 +93,7 @@ def largest_gap(one, other):
 def test_half_precision_is_as_close_as_another_tp_degree(jobs, text, precision):
     # Initialised on CPU, the weights are the same at each degree.
     flags = f"{precision} --use-cpu-initialization --padded-vocab-size 288"
-    spec = Spec(4, 2, 12, flags, data=text)
+    spec = Spec(4, 2, 12, f"{flags} --micro-batch-size 4", data=text)
     job, stock = survive(jobs, spec), jobs.stock(spec)
     rounding = largest_gap(stock, jobs.stock(spec.but(tp=2)))
     assert 0 < rounding < 0.02

@@ -55,7 +55,8 @@ def recipe(tmp_path_factory):
 
 @pytest.mark.parametrize("shape", ["Llama 3", "Mixtral", slow("interleaved")])
 def test_fp32_is_on_stocks_curve(jobs, recipe, shape):
-    job, spec = shrink_and_regrow(jobs, recipe(shape, dp=2))
+    is_flat = SHAPES[shape].pp == 1
+    job, spec = shrink_and_regrow(jobs, recipe(shape, 2, "--num-layers 1" * is_flat))
     assert_same_curve(job, jobs.stock(spec))
 
 

@@ -6,7 +6,7 @@ import pytest
 
 import warm
 from features import FULL, GQA, INTERLEAVED, LLAMA
-from harness import Spec, assert_same_curve, blamed, column, layouts, probed
+from harness import Spec, assert_same_curve, assert_same_state, blamed, column, layouts, probed
 from jobs import OVERLAPPED
 from test_experts import DEEPSEEK, LATENT, MOE
 from test_features import survive
@@ -32,12 +32,17 @@ def assert_near(job, stock, loss, norm):
 @pytest.mark.parametrize(
     "spec",
     [
-        SPEC.but(f"{GROUPED} --expert-tensor-parallel-size 2 --expert-model-parallel-size 2"),
+        SPEC.but(
+            f"{GROUPED} --expert-tensor-parallel-size 2 --expert-model-parallel-size 2 "
+            "--num-layers 1",
+            steps=4,
+        ),
         Spec(
             4,
             2,
             4,
-            f"{OVERLAPPED} {GROUPED} {DEEPSEEK} --sequence-parallel --no-rope-fusion",
+            f"{OVERLAPPED} {GROUPED} {DEEPSEEK} --sequence-parallel --no-rope-fusion "
+            "--moe-layer-freq [0,1] --num-layers 2 --global-batch-size 4",
             on_gpu=True,
         ),
     ],
@@ -46,6 +51,32 @@ def assert_near(job, stock, loss, norm):
 def test_te_experts(jobs, text, spec):
     spec = spec.but(data=text)
     assert_same_curve(survive(jobs, spec), jobs.stock(spec))
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        SPEC.but(
+            "--mtp-num-layers 2 --mtp-use-repeated-layer --mtp-loss-scaling-factor 0.5 "
+            "--num-layers 1 --global-batch-size 4",
+            steps=3,
+        ),
+        Spec(
+            2,
+            2,
+            4,
+            f"{OVERLAPPED} {GROUPED} --position-embedding-type rope --sequence-parallel "
+            "--expert-model-parallel-size 2 --mtp-num-layers 1 --eod-mask-loss",
+            pp=2,
+            on_gpu=True,
+        ),
+    ],
+    ids=["padded", "experts, pipeline, tied embeddings"],
+)
+def test_multi_token_prediction(jobs, spec):
+    job, stock = survive(jobs, spec.but(saves=True)), jobs.stock(spec.but(saves=True))
+    assert_same_curve(job, stock)
+    assert_same_state(job, stock)
 
 
 def test_latent_attention_keeps_its_fused_rotary_kernel_only_for_whole_blocks_of_heads(jobs, text):

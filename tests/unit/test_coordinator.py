@@ -1,10 +1,12 @@
 """The coordinator's decisions, with simulated agents and a simulated clock."""
 
+import dataclasses
+
 import pytest
 
 from bench_control import SimulatedJob
 from megatron_ntp.coordinator.states import Ended, Running
-from megatron_ntp.coordinator.watchdog import RESPAWN_SECONDS
+from megatron_ntp.coordinator.watchdog import RESPAWN_SECONDS, STRANDED_SECONDS
 from megatron_ntp.layout.mirror import choose_buddies
 from megatron_ntp.protocol import messages as m
 
@@ -65,6 +67,22 @@ def test_what_a_peers_abort_leaves_neither_benches_a_replica_nor_ends_the_job(jo
     job.gather()
     assert not job.coordinator.has_ended
     assert job.coordinator.layout.tp_sizes == (4, 4, 4)
+
+
+def test_with_tp_overlap_only_the_damaged_teams_ranks_have_a_short_deadline(job):
+    job.spec = dataclasses.replace(job.spec, strands_peers=True)
+    job.coordinator.interrupt(job.now).planned = True
+    job.gather()
+    job.kill(1)
+    for rank in range(4, 12):
+        job.tell(m.Halting(rank, job.coordinator.generation, 0))
+    job.ready(0)
+    for _ in range(2):
+        job.coordinator.tick()
+        job.now += STRANDED_SECONDS + 1
+    assert job.coordinator.state.waiting == set(range(4, 12))
+    job.gather()
+    assert commands(job, m.Respawn) == [2, 3] and logged(job, "fault", "ranks") == [[1]]
 
 
 def test_a_rank_whose_abort_never_returns_is_respawned_without_blame(job):

@@ -65,9 +65,12 @@ def test_only_the_state_of_features_in_use_is_reset(monkeypatch, async_save):
         if row.reset
     ]
     monkeypatch.setattr(features, "SUPPORTED", rows)
-    features.reset_global_state(Namespace(async_save=async_save))
+    flags = Namespace(async_save=async_save, log_straggler=True, mtp_num_layers=1)
+    features.reset_global_state(flags)
     kept = [row.flags for row in rows if not row.reset.clear.called]
-    assert kept == ([] if async_save else ["async-save"])
+    assert kept == ["async-save"] * (not async_save) + ["tp-comm-overlap"]
+    features.reset_state_in_kit()
+    assert sum(row.reset.clear.call_count for row in rows) == len(rows) - (not async_save)
 
 
 @pytest.mark.parametrize(
@@ -77,6 +80,8 @@ def test_only_the_state_of_features_in_use_is_reset(monkeypatch, async_save):
 def test_the_first_rank_says_that_it_turns_reruns_off(capsys, flags, is_first_rank, lines):
     config, argv = NtpConfig.split_from(f"--enable-ntp --mock-data {flags}".split())
     args = megatron_parser().parse_args(argv)
+    vars(args).update(world_size=1, micro_batch_size=1, global_batch_size=1)
+    args.virtual_pipeline_model_parallel_size = None
     ArgumentChecks(config, argv, is_first_rank).validate_args(Mock(), args)
     assert args.rerun_mode == "disabled"
     assert capsys.readouterr().err.count("--rerun-mode validate_results -> disabled") == lines
@@ -94,11 +99,11 @@ def test_gloo_is_refused_only_on_gpus(monkeypatch, has_gpu, refused):
         ("--optimizer adam --context-parallel-size 1 --dataloader-type single", []),
         ("--transformer-impl local --rerun-mode disabled --fp8-format hybrid", []),
         (
-            "--optimizer=sgd --use-precision-aware-optimizer",
-            ["--optimizer", "--use-precision-aware-optimizer"],
+            "--optimizer=muon --exp-avg-dtype fp8 --exp-avg-sq-dtype bf16",
+            ["--exp-avg-dtype", "--optimizer"],
         ),
-        ("--optimizer-cpu-offload", ["--optimizer-cpu-offload"]),
-        ("--dataloader-type cyclic", ["--dataloader-type"]),
+        ("--non-persistent-ckpt-type local", ["--non-persistent-ckpt-type"]),
+        ("--dataloader-type external", ["--dataloader-type"]),
         ("--moe-router-load-balancing-type aux_loss seq_aux_loss --cp-comm-type allgather", []),
         (
             "--moe-router-load-balancing-type aux_loss global_aux_loss --cp-comm-type p2p a2a",
@@ -123,3 +128,8 @@ def test_a_flag_is_refused_only_for_values_that_matter(flags, refused):
 )
 def test_flags_that_are_refused_only_together(flags, refused):
     assert list(refused_combinations(parsed(flags))) == refused
+
+
+def test_a_forks_own_optimizer_is_left_to_the_mirror():
+    (args := parsed("")).optimizer = "ademamix"
+    assert refused_flags(args, ["--optimizer", "ademamix"]) == {}

@@ -33,7 +33,7 @@ class Rank:
         for number, size in enumerate(sizes):
             span, start = (start, start + size), start + size
             params.append(ParamInfo(f"p{number}", (size, 1), None, 1, 0, 0, span, Grid(1, 1, 1)))
-            held[f"p{number}"] = Held((0, size), [torch.empty(size) for _ in range(3)])
+            held[f"p{number}"] = Held((0, size), {"": torch.empty(size), "mean": torch.empty(size)})
         self.state = SimpleNamespace(
             is_sharded=True, buffers=[torch.empty(size) for size in buffers], held=held
         )
@@ -47,7 +47,7 @@ class Rank:
 
     def step(self):
         """Changes all of the state, and returns it."""
-        owned = [tensor for held in self.state.held.values() for tensor in held.tensors]
+        owned = [tensor for held in self.state.held.values() for tensor in held.tensors.values()]
         return torch.cat([torch.empty(0), *(t.normal_() for t in self.state.buffers + owned)])
 
     def start(self, iteration):
@@ -60,10 +60,9 @@ class Rank:
 
     def read(self, holder, slot, iteration):
         copy = _Copy(self.connect(holder), Key(self._generation, 0, slot), iteration)
-        parts, position = [copy.buffers()] if self.state.buffers else [], 0
+        parts = [copy.buffers()] if self.state.buffers else []
         for param in copy.shards().params:
-            parts += copy.tensors(position, param.shape[0])
-            position += param.shape[0]
+            parts += copy.tensors(param.name).values()
         return torch.cat([torch.empty(0), *parts])
 
 
@@ -106,6 +105,23 @@ def test_every_copy_reads_back_as_the_state_that_was_taken(stack, sizes, buffers
                 assert torch.equal(rank.read(holder, kept % 2, kept), states[kept])
 
 
+def test_state_that_appears_or_is_replaced_is_followed_and_spares_the_last_snapshot(stack):
+    rank, states = Rank(stack, [7, 5001]), []
+    for iteration in range(6):
+        if iteration:  # odd lengths in 16 bits put the next entry off its alignment
+            added = {"low": torch.bfloat16, "slow": torch.float32} if iteration > 1 else {}
+            dtypes = {"": torch.float32, "mean": torch.float32} | added
+            rank.state.held = {
+                name: Held(window, {k: torch.empty(window[1], dtype=d) for k, d in dtypes.items()})
+                for name, (window, _) in rank.state.held.items()
+            }
+        states.append(rank.step())
+        rank.take(iteration)
+        for holder in rank.stores:
+            for kept in range(max(iteration - 1, 0), iteration + 1):
+                assert torch.equal(rank.read(holder, kept % 2, kept), states[kept])
+
+
 def test_the_optimizer_does_not_wait_for_the_network(stack, monkeypatch):
     rank = Rank(stack, [50_000])
     _, released = hold_back(stack, monkeypatch, rank.clients[1], "_request")
@@ -128,7 +144,7 @@ def test_chunks_leave_before_the_last_is_copied_and_half_a_slot_is_no_snapshot(s
     before = buddy.read(*place)
 
     late = snapshot.MAX_CHUNKS // 2
-    _, released = hold_back(stack, monkeypatch, rank.snapshots, "_copy", lambda _, n: n == late)
+    _, released = hold_back(stack, monkeypatch, snapshot, "_copy", lambda _, n, chunk: n == late)
     taken, outcome = rank.step(), rank.start(2)
     while buddy.read(*place) == before:
         assert not outcome.done()

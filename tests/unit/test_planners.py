@@ -68,6 +68,45 @@ def test_heads_are_dealt_once_and_attend_with_their_own_kv_head(groups, per_grou
         ]
 
 
+@given(st.integers(1, 4), st.integers(1, 5), st.integers(1, 8))
+def test_a_rank_gets_the_gates_of_its_own_heads(groups, per_group, degree):
+    assume(degree <= groups * per_group)
+    stored = []
+    for group in range(groups):
+        heads = range(group * per_group, (group + 1) * per_group)
+        stored += [*product("qg", heads), *product("kv", [group])]
+    for rank in range(degree):
+        share = split.head_share(groups * per_group, groups, degree, rank)
+        heads = range(*share.queries)
+        held = [stored[row] for span in share.qkv_rows(1, is_gated=True) for row in range(*span)]
+        assert held == [*product("q", heads), *product("kv", share.groups), *product("g", heads)]
+
+
+@pytest.mark.parametrize(
+    ("full", "bubble", "shrinks"), [(4, 0, True), (64, 0, True), (64, 40, False), (101, 0, False)]
+)
+def test_auto_shrinks_only_where_one_more_microbatch_costs_a_hundredth(full, bubble, shrinks):
+    speeds = [1.0] * 63 + [batch.pace(7 / 8, full, bubble)]
+    auto, other = (
+        batch.counts_under(policy, 64 * full, full, speeds, 1, bubble)
+        for policy in ("auto", "shrink" if shrinks else "exact")
+    )
+    assert auto == other and (sum(auto) < 64 * full) == shrinks
+
+
+@given(
+    st.integers(0, 400),
+    st.integers(1, 9),
+    st.dictionaries(st.integers(1, 300), st.integers(1, 50), max_size=4),
+)
+def test_steps_are_counted_as_megatron_would_take_them(samples, first, later):
+    schedule, steps, consumed = [(0, first), *sorted(later.items())], 0, 0
+    while consumed < samples:
+        steps += 1
+        consumed += [size for start, size in schedule if start <= consumed][-1]
+    assert batch.steps_for(samples, schedule) == steps
+
+
 @given(st.integers(1, 60000), st.integers(1, 72))
 def test_ffn_and_vocabulary_are_covered_once_and_evenly(width, degree):
     assume(degree <= width)

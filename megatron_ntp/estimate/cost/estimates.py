@@ -45,6 +45,7 @@ class CostModel:
 
     def __init__(self, job: Job, hardware: Hardware) -> None:
         self.job, self.hardware = job, hardware
+        self._bubble = (job.pp - 1) / job.virtual_stages
         self.timing = cache(lambda team: Timing(job, hardware, team))
         self.gpu_bytes = cache(lambda team, count=1: memory.gpu_bytes(job, team, count))
         self._update = cache(lambda team, *counts: self.timing(team).update_seconds(*counts))
@@ -72,8 +73,7 @@ class CostModel:
 
     def dealt_pace(self, team: TeamShape, speedup: float = 1.0) -> float:
         """What a job's dealer takes that part to be, from the speed that it measures."""
-        bubble = (self.job.pp - 1) / self.job.virtual_stages
-        return batch.pace(self.speed(team) * speedup, self.job.microbatches, bubble)
+        return batch.pace(self.speed(team) * speedup, self.job.microbatches, self._bubble)
 
     def step(
         self,
@@ -93,12 +93,15 @@ class CostModel:
         told = tuple(rate / rates[0] for rate in rates)
         # Microbatches are dealt to teams, in units that give each healthy replica one turn.
         unit, units = teams[0].replicas * job.quantum, job.microbatches // job.quantum
-        if job.batch_policy == "shrink":
-            dealt = batch.shrink(units, told)
-            samples = job.micro_batch * unit * sumprod(dealt, counts)
-        else:
+        shrinks = job.batch_policy == "shrink"
+        if not shrinks:
             scaled, nominal = _scaled_down(counts, job.dp // teams[0].replicas)
             dealt, samples = _most_dealt(units * nominal, told, scaled), job.global_batch
+            stretch = batch.stretch(dealt, told, units, self._bubble / job.quantum)
+            shrinks = job.batch_policy == "auto" and stretch >= 1 + batch.CHEAP
+        if shrinks:
+            dealt = batch.shrink(units, told)
+            samples = job.micro_batch * unit * int(sumprod(dealt, counts))
         slowest = max(
             # Where a team's share does not divide over its replicas, some of them run fillers.
             self.team_seconds(
@@ -108,7 +111,7 @@ class CostModel:
             for team, share in zip(teams, dealt, strict=True)
         )
         copies = tuple(sum(job.copies(team)[i] * n for team, n in layout[1:]) for i in (0, 1))
-        return StepCost(slowest + self._update(*layout[0], copies), int(samples))
+        return StepCost(slowest + self._update(*layout[0], copies), samples)
 
     def fits(self, team: TeamShape, count: int = 1) -> bool:
         return self.gpu_bytes(team, count) <= self.hardware.memory_bytes

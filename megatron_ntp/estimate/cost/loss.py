@@ -10,7 +10,7 @@ from megatron_ntp.estimate.config.hardware import load_hardware
 from megatron_ntp.estimate.config.job import Job
 from megatron_ntp.estimate.cost import memory
 from megatron_ntp.estimate.cost.estimates import CostModel
-from megatron_ntp.estimate.cost.teams import layout_after, placed
+from megatron_ntp.estimate.cost.teams import TeamCounts, layout_after, placed
 from megatron_ntp.layout.job import JobSpec
 from megatron_ntp.layout.placement import Topology, place
 from megatron_ntp.units import GIB
@@ -20,7 +20,7 @@ class LossEstimate(msgspec.Struct, frozen=True, kw_only=True):
     """A job, whole and after one lost GPU, as `check --json` gives it.
 
     Memory is that of the fullest rank, and 0 where there is no such rank. When the loss ends
-    the job, `degraded_step_seconds` is None.
+    the job, `degraded_step_seconds` and `degraded_throughput` are None.
     """
 
     parameters: int
@@ -28,6 +28,9 @@ class LossEstimate(msgspec.Struct, frozen=True, kw_only=True):
     """Those that one lost GPU slows down."""
     step_seconds: float
     degraded_step_seconds: float | None
+    """With the whole batch, whatever the policy."""
+    degraded_throughput: float | None
+    """Tokens a second under the job's batch policy, over the whole job's."""
     activation_bytes: int
     gpu_memory_bytes: int
     healthy_gpu_memory_bytes: int = msgspec.field(name="host_gpu_memory_bytes")
@@ -54,6 +57,11 @@ def _mirror_rate(cost: CostModel, snapshot_memory: int, step_seconds: float) -> 
     return int(node_bytes / (job.snapshot_interval * step_seconds))
 
 
+def _throughput(cost: CostModel, layout: TeamCounts, policy: str) -> float:
+    step = CostModel(replace(cost.job, batch_policy=policy), cost.hardware).step(layout)
+    return step.samples / cost.job.global_batch * cost.step_seconds / step.seconds
+
+
 def estimate_loss(flags: Mapping[str, Any], world_size: int, hardware: str) -> LossEstimate:
     cost = cost_model(flags, world_size, hardware)
     job = cost.job
@@ -61,6 +69,7 @@ def estimate_loss(flags: Mapping[str, Any], world_size: int, hardware: str) -> L
     missing = {0, *range(job.world_size - job.spares, job.world_size)}
     layout = layout_after(job, placed(job.topology(), missing), job.min_tp)
     degraded_seconds = cost.step(layout).seconds if cost.can_run(layout) else None
+    policy = flags.get("ntp_batch_policy") or "exact"
     mirror_bytes = memory.mirror_bytes(job, *layout[0]) if layout else 0
     whole = _mirror_rate(cost, memory.mirror_bytes(job, job.whole, job.teams), cost.step_seconds)
     degraded = _mirror_rate(cost, mirror_bytes, degraded_seconds) if degraded_seconds else 0
@@ -69,6 +78,7 @@ def estimate_loss(flags: Mapping[str, Any], world_size: int, hardware: str) -> L
         team_gpus=job.team_gpus,
         step_seconds=cost.step_seconds,
         degraded_step_seconds=degraded_seconds,
+        degraded_throughput=_throughput(cost, layout, policy) if degraded_seconds else None,
         activation_bytes=int(memory.activation_bytes(job, job.whole)),
         gpu_memory_bytes=cost.gpu_bytes(job.whole, job.teams),
         healthy_gpu_memory_bytes=cost.gpu_bytes(*layout[0]) if layout else 0,

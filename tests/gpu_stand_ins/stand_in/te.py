@@ -48,13 +48,19 @@ def _claim_cuda():
 
     def is_cuda(tensor):
         caller = sys._getframe(1).f_globals.get("__name__", "")
+        if caller.endswith(".hybrid_optimizer"):  # which pins all that it moves to the host
+            return not getattr(tensor, "was_pinned", False)
         return (
             not tensor.is_meta
             if caller.startswith("transformer_engine.")
             else truth.__get__(tensor)
         )
 
-    torch.Tensor.is_cuda = property(is_cuda)
+    def pin_memory(tensor):
+        tensor.was_pinned = True
+        return tensor
+
+    torch.Tensor.is_cuda, torch.Tensor.pin_memory = property(is_cuda), pin_memory
 
 
 def _allow_swapped_states(distributed):

@@ -4,7 +4,20 @@ Each function follows the C++ of the same name, and refuses what that refuses. W
 here raises NotImplementedError when it is called.
 """
 
-from . import attention, enums, fp8, gemm, multi_tensor, norms, packed, rope, router, rows, softmax  # noqa: F401
+from . import (  # noqa: F401
+    attention,
+    enums,
+    fp8,
+    gemm,
+    multi_tensor,
+    norms,
+    packed,
+    rope,
+    router,
+    rows,
+    softmax,
+    userbuffers,
+)
 from ._kernel import KERNELS, lacking
 
 _EXPORTS = {**enums.BY_NAME, **KERNELS}

@@ -77,7 +77,8 @@ def _scale(values, quantizer, limit):
         return torch.ones(1)
     amax = values.abs().nan_to_num_(0.0, torch.inf).max().view(1)  # fmaxf passes over NaN
     if delayed:
-        quantizer.amax.data.clamp_(min=amax.view(quantizer.amax.shape))
+        if quantizer.amax.numel():
+            quantizer.amax.data.clamp_(min=amax.view(quantizer.amax.shape))
         return quantizer.scale.view(1)
     if quantizer.with_amax_reduction:
         group = quantizer._canonicalized_amax_reduction_group()
@@ -127,6 +128,12 @@ def quantize(tensor, quantizer, output=None, noop=None):
     refuse(noop=noop is not None, quantize_without_a_quantizer=quantizer is None)
     values = dequantize(tensor, DType.kFloat32) if is_fp8(tensor) else tensor.float()
     return encode(values, quantizer, tensor.dtype, output)
+
+
+@kernel
+def compute_amax(tensor, amax):
+    check(amax.dtype == torch.float32 and amax.numel() == 1, "amax must be one float")
+    write(amax, tensor.float().abs().nan_to_num_(0.0, torch.inf).max())
 
 
 @kernel

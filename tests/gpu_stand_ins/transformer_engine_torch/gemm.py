@@ -1,5 +1,7 @@
 """cuBLAS's products. It counts by columns, so by rows the result is op(B) @ op(A)."""
 
+from functools import partial
+
 import torch
 
 from . import fp8
@@ -62,7 +64,16 @@ def generic_gemm(
     workspace, workspace_size, accumulate, use_split_accumulator,
     comm_overlap=None, comm_type=None, extra_output=None, bulk_overlap=False, alpha=1.0, beta=None,
 ):  # fmt: skip
-    refuse(gelu=gelu, comm_overlap=comm_overlap is not None, alpha=alpha != 1)
+    refuse(gelu=gelu, alpha=alpha != 1)
+    product = partial(
+        _gemm, a, transa, b, transb, out, quantizer, out_dtype, bias, grad, accumulate, beta
+    )
+    if comm_overlap is None:
+        return product()
+    return comm_overlap.beside(product, comm_type, extra_output, bulk_overlap)
+
+
+def _gemm(a, transa, b, transb, out, quantizer, out_dtype, bias, grad, accumulate, beta):
     dtype = None if out_dtype is None else TORCH_DTYPES[out_dtype]
     if out is not None and quantizer is None:
         check(dtype in (None, out.dtype), f"GEMM output has invalid dtype ({out.dtype})")

@@ -1,0 +1,33 @@
+"""Megatron's process-wide collectors of figures, which hold a world's groups and ranks."""
+
+import socket
+from contextlib import suppress
+from typing import Any
+
+from megatron_ntp.compat import offers
+
+
+def reset_straggler_detector() -> None:
+    kind = offers.find("megatron.core.utils:StragglerDetector")
+    if listener := getattr(getattr(kind, "_instance", None), "sock", None):
+        with suppress(OSError):
+            listener.shutdown(socket.SHUT_RDWR)  # which ends the thread that waits in `accept`
+        listener.close()
+    kind._configured = False
+    kind()  # there is one instance, which this sets up anew
+
+
+def _mtp_figures() -> dict[str, Any]:
+    return offers.find(
+        "megatron.core.transformer.multi_token_prediction:MTPLossLoggingHelper"
+    ).tracker
+
+
+def reset_mtp_figures() -> None:
+    _mtp_figures().clear()
+
+
+def weigh_mtp_losses(factor: float) -> None:
+    for name, values in _mtp_figures().items():
+        if name in ("loss_values", "ce_loss_values"):
+            values *= factor

@@ -1,0 +1,76 @@
+"""A rank's start-up as far as its flags, for `check`. It builds no model and opens no socket."""
+
+import argparse
+import runpy
+import sys
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from megatron.training import argument_utils
+from megatron.training import arguments as megatron_arguments
+
+from megatron_ntp.compat import offers, parsed_flags, patches, release, stdlib
+from megatron_ntp.config import NtpConfig
+from megatron_ntp.console import say
+from megatron_ntp.errors import UserError
+from megatron_ntp.rank import fallbacks
+from megatron_ntp.rank.arguments import ArgumentChecks, rejections
+from megatron_ntp.rank.trouble import describe
+
+# These are checked against Transformer Engine, which may be missing here and present in the job.
+_NEEDS_TE = {
+    "fp8": None,
+    "fp8_param_gather": False,
+    "use_precision_aware_optimizer": False,
+    "optimizer_cpu_offload": False,
+    **dict.fromkeys(["main_grads_dtype", "exp_avg_dtype", "exp_avg_sq_dtype"], torch.float32),
+}
+
+
+class _Parsed(BaseException):
+    """Ends a script where it has parsed its flags. Its `args` are those of `validate_args`."""
+
+
+class _StopAtFlags:
+    @patches.handles("validate_args")
+    def stop(self, stock: Callable[..., Any], args: Any, defaults: Any = None) -> NoReturn:
+        raise _Parsed(args, defaults or {})
+
+
+def _parsed_by(script: str) -> tuple[Any, ...] | None:
+    try:
+        with patches.handled_by(_StopAtFlags()):
+            runpy.run_path(script, run_name="__main__")
+        cause = "it ended before it had parsed any"
+    except _Parsed as parsed:
+        return parsed.args
+    except UserError:
+        raise
+    except (Exception, SystemExit) as error:
+        cause = describe(error)
+    say(f"could not learn the flags of {script}: {cause}")
+    return None
+
+
+def validated_flags(
+    script: str | None, argv: list[str], config: NtpConfig, unknown: list[str]
+) -> Any:
+    """Adds to `unknown` the flags that it had to leave out, also if it then refuses the rest."""
+    fallbacks.Fallbacks(announce=False)
+    stdlib.raise_on_bad_flags()
+    with patches.handled_by(ArgumentChecks(config, argv, is_first_rank=False)):
+        sys.argv = [script or "pretrain_gpt.py", *argv]
+        if not (parsed := script and _parsed_by(script)):
+            sys.argv[1:], unknown[:] = parsed_flags.without_unknown(offers.megatron_parser(), argv)
+            parsed = megatron_arguments.parse_args(), {}
+        args, defaults = parsed
+        megatron_arguments.validate_args(args, defaults)
+        without_te = argparse.Namespace(**vars(args) | fallbacks.WITHOUT_TE | _NEEDS_TE)
+        with rejections():
+            model = argument_utils.gpt_config_from_args(without_te)
+            release.finalize(argument_utils.pretrain_cfg_container_from_args(without_te, model))
+    if notice := offers.untested_notice():
+        say(notice)
+    args.global_batch_size = parsed_flags.last_batch_size(args)
+    return args

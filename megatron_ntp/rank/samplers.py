@@ -1,0 +1,59 @@
+"""Stands in for Megatron's samplers. A step has the same microbatches, dealt unevenly."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+
+import torch
+
+from megatron_ntp.layout.batch import Share
+
+type Order = Callable[[int], list[int] | None]
+"""Gives the microbatch that follows so many consumed samples, if the dataset has it."""
+
+
+def in_one_pass(total: int, size: int) -> Order:
+    return lambda start: list(range(start, start + size)) if start + size <= total else None
+
+
+def wrapping_around(total: int, size: int) -> Order:
+    """The last step of a job that makes up for smaller batches may end past its dataset."""
+    return lambda start: [index % total for index in range(start, start + size)]
+
+
+def in_shuffled_epochs(total: int, size: int, replicas: int) -> Order:
+    """As `--dataloader-type cyclic`: each replica has a part, and all shuffle theirs alike."""
+    turns = total // (size * replicas)
+
+    @lru_cache(maxsize=2)
+    def shuffled(epoch: int) -> torch.Tensor:
+        generator = torch.Generator().manual_seed(epoch)
+        return torch.randperm(turns * size, generator=generator).view(turns, size)
+
+    def microbatch(start: int) -> list[int]:
+        turn, replica = divmod(start // size, replicas)
+        return (shuffled(turn // turns)[turn % turns] + replica * turns * size).tolist()
+
+    return microbatch
+
+
+class DealtSampler:
+    def __init__(
+        self, total: int, consumed: int, size: int, share: Callable[[int, int], Share], order: Order
+    ) -> None:
+        """`share` takes the samples consumed, and the steps that this sampler has dealt."""
+        self._total, self._consumed, self._size = total, consumed, size
+        self._share, self._order = share, order
+
+    def __len__(self) -> int:
+        return self._total
+
+    def __iter__(self) -> Iterator[list[int]]:
+        consumed = self._consumed
+        for steps in itertools.count():
+            share = self._share(consumed, steps)
+            for round_ in range(share.rounds):
+                if not (samples := self._order(consumed + share.microbatch(round_) * self._size)):
+                    return
+                yield samples
+            consumed += share.total * self._size
