@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from megatron_ntp.rank import pretrain_gpt
 from megatron_ntp.reshard.exchange import Exchange
+from megatron_ntp.snapshots import snapshot
 from megatron_ntp.snapshots.snapshot import Snapshots
 
 _PRODUCTS = {"mm", "addmm", "bmm", "baddbmm"}
@@ -23,7 +24,7 @@ _LABELS = (
     (schedules, "backward_step", "bench/backward"),
     (Exchange, "wait", "ntp/wait/reshard"),
     (Snapshots, "wait_until_copied", "ntp/wait/snapshot"),
-    (Snapshots, "_copy", "ntp/snapshot/copy"),
+    (snapshot, "_copy", "ntp/snapshot/copy"),
     (Snapshots, "_seal_and_send", "ntp/snapshot/seal and send"),
 )
 
