@@ -30,10 +30,8 @@ class Halts:
         self._gates.update(dict.fromkeys(news))
         return news
 
-    @property
-    def aborting(self) -> set[int]:
-        """The ranks of the teams that have been given up on."""
-        teams = (team for team, gate in self._gates.items() if gate is None)
+    def teammates(self, ranks: Iterable[int]) -> set[int]:
+        teams = {self._team_of[rank] for rank in ranks if rank in self._team_of}
         return {rank for team in teams for rank in self.teams[team]}
 
     def gates_for(self, ranks: Iterable[int]) -> dict[int, int | None]:

@@ -310,7 +310,8 @@ class Coordinator:
         if state.incident.has_culprit or state.incident.of_kind("device"):
             state.culprit_known_at = min(state.culprit_known_at, self.clock())
             if self.clock() - state.culprit_known_at > STRANDED_SECONDS:
-                state.incident.stuck |= (stranded := state.waiting & halts.aborting)
+                stranded = state.waiting & halts.teammates(self.roster.down)
+                state.incident.stuck |= stranded
                 self._take_down(stranded)
 
     def _tell_teams(self, halts: Halts, teams: Iterable[int]) -> None:
