@@ -29,6 +29,7 @@ def _pretend_to_be_a_rank(world_size: int) -> None:
         RANK="0",
         WORLD_SIZE=str(world_size),
     )
+    os.environ.pop("MASTER_ADDR", None)  # so that a script cannot wait for a world
     patches.install()
 
 
