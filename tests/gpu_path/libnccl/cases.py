@@ -262,7 +262,7 @@ def a_round_reaches_only_its_peers():
     reshard = groups.standalone_group(dist.HashStore(), 0, 128, timedelta(days=1))
     aborter.adopt(reshard)
     views = {peer: [_integers(1, 2)] for peer in (7, 120)}
-    exchange = Exchange(reshard, views, like=views[7][0])
+    exchange = Exchange(reshard, views, views[7][0].dtype)
     exchange.stage_in(torch.empty(exchange.nbytes, dtype=torch.uint8, device="cuda"))
     exchange.receive()
     exchange.wait()
