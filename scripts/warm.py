@@ -9,7 +9,7 @@ import sys
 import tempfile
 import time
 import weakref
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cache, lru_cache
 from multiprocessing import forkserver
 from pathlib import Path
@@ -49,23 +49,35 @@ def _search_path(env):
     return [entry for entry in env.get("PYTHONPATH", "").split(os.pathsep) if entry]
 
 
-def start(function, *arguments, on_gpu=False, release=None):
-    """A process that runs `function`, with Megatron imported unless that could start CUDA.
-
-    `release` is an environment whose PYTHONPATH has other releases of some libraries.
-    """
+@contextmanager
+def _forking_from_template(on_gpu, release):
     env = gpu_environment() if on_gpu else {}
     releases = tuple(entry for entry in _search_path(release or {}) if entry not in sys.path)
     server = _template(bool(env), releases)
     path = [*releases, *_search_path(env), *filter(None, sys.path)]
     env = env | {"PYTHONPATH": os.pathsep.join(path)}
     env |= {} if has_real_gpu() else {"NTP_TEST_IS_TEMPLATE": "1"}
-    process = multiprocessing.get_context("forkserver").Process(target=function, args=arguments)
     with (
         patch.dict(os.environ, env),
         patch.object(sys, "path", path),
         patch.object(forkserver, "connect_to_new_process", server.connect_to_new_process),
     ):
+        yield server
+
+
+def prepare(on_gpu=False, release=None):
+    """Lets a template begin its imports, in the background."""
+    with _forking_from_template(on_gpu, release) as server:
+        server.ensure_running()
+
+
+def start(function, *arguments, on_gpu=False, release=None):
+    """A process that runs `function`, with Megatron imported unless that could start CUDA.
+
+    `release` is an environment whose PYTHONPATH has other releases of some libraries.
+    """
+    process = multiprocessing.get_context("forkserver").Process(target=function, args=arguments)
+    with _forking_from_template(on_gpu, release):
         process.start()
     return process
 

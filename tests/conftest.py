@@ -1,11 +1,12 @@
 import os
 import subprocess
 import sys
-from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
+
+import warm
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=200)
 settings.load_profile("seeded")
@@ -14,22 +15,22 @@ settings.load_profile("seeded")
 # PyTorch again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
-# Each fills a cache on disk, for which the first job that needs it would otherwise wait.
-_CACHE_FILLERS = [
-    # A C++ extension that Megatron compiles when it first recomputes latent attention.
-    ("from megatron.core.tensor_parallel.random import _get_share_storage as build; build()", {}),
-    # The newest PyTorch's byte code.
-    ("import megatron.training", {"PYTHONPATH": str(Path(sys.prefix, "other/torch-newest"))}),
-]
+# Megatron compiles this C++ extension when it first recomputes latent attention, and keeps it.
+_COMPILE = "from megatron.core.tensor_parallel import random; random._get_share_storage()"
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _fill_caches_on_the_idle_core(request):
-    """In a whole run, the tests before the first job use only one core."""
+def _prepare_for_the_jobs(request):
+    """In a whole run, the tests before the first job leave a core idle."""
     folders = [item.path.parent.name for item in request.session.items]
-    with ExitStack() as fillers:
-        if folders[0] == "analysis" and "jobs" in folders:
-            for code, env in _CACHE_FILLERS:
-                command = ["nice", sys.executable, "-W", "ignore", "-c", code]
-                fillers.enter_context(subprocess.Popen(command, env=os.environ | env))
+    if folders[0] != "analysis" or "jobs" not in folders:
+        yield
+        return
+    older, newest = (
+        {"PYTHONPATH": str(Path(sys.prefix, "other", name))}
+        for name in ("megatron-0.20", "torch-newest")
+    )
+    for on_gpu, release in [(True, None), (False, older), (False, newest), (True, newest)]:
+        warm.prepare(on_gpu, release)
+    with subprocess.Popen(["nice", "-n19", sys.executable, "-W", "ignore", "-c", _COMPILE]):
         yield
