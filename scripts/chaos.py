@@ -9,8 +9,9 @@ import statistics
 import sys
 import tempfile
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import redirect_stdout, suppress
+from itertools import pairwise
 from pathlib import Path
 
 import psutil
@@ -33,8 +34,9 @@ EXPERTS = (
     "--disable-bias-linear --moe-ffn-hidden-size 32 --moe-aux-loss-coeff 0.01 "
     "--moe-shared-expert-intermediate-size 32"
 )
-# The largest growth, from the run's first quarter to its last, that is not a leak.
-ALLOWED_GROWTH = {"descriptors": 1.25, "threads": 1.25, "memory": 1.10}
+# The largest growth, from the end of the run's first quarter to its end, that is not a leak.
+ALLOWED_GROWTH = 1.10
+FEWEST_FAULTS_FOR_GROWTH = 40
 
 
 def ask(job: Job, action: str, rank: int) -> bool:
@@ -73,20 +75,33 @@ def strike(job: Job, chance: random.Random, rank: int) -> str:
     return kind
 
 
-def torment(job: Job, faults: int, chance: random.Random) -> tuple[Counter, dict[str, list]]:
+def usage_when_whole(job: Job, watched: dict[str, int]) -> dict[tuple[str, str], float]:
+    """Brings every rank back first, as what a rank holds depends on its part in the layout."""
+    for rank in ranks_out(job):
+        job.wait_until(lambda rank=rank: rank not in ranks_out(job) or ask(job, "restore", rank))
+    job.wait_for_step(tp_sizes=[TP] * (PP * DP))
+    samples = defaultdict(list)
+    for _ in range(5):
+        job.wait_for_step(job.wait_for_step() + 1)
+        for name, pid in watched.items():
+            for resource, used in usage(psutil.Process(pid)).items():
+                samples[name, resource].append(used)
+    return {key: statistics.median(values) for key, values in samples.items()}
+
+
+def torment(job: Job, faults: int, chance: random.Random) -> tuple[Counter, list[dict]]:
     """Returns how often each rank was harmed, and what the agent and one spared rank used."""
     job.wait_for_step(1)
     witness = chance.randrange(RANKS)
     watched = {"agent": job.agents[0].pid, f"rank {witness}": job.pid(witness)}
-    samples: dict[str, list] = {name: [] for name in watched}
+    measured_after = (faults // 4, faults) if faults >= FEWEST_FAULTS_FOR_GROWTH else ()
+    usages = []
     harmed: Counter = Counter()
     struck: set[tuple[int, int]] = set()
     for number in range(1, faults + 1):
         time.sleep(chance.expovariate(1 / 0.8))
         if chance.random() < 0.4 or number == 1:  # other faults may land in a recovery
             job.wait_for_step(job.wait_for_step() + 1)
-            for name, pid in watched.items():
-                samples[name].append(usage(psutil.Process(pid)))
         for _ in range(PATIENCE):
             out = ranks_out(job) | {rank for rank, pid in struck if job.pid(rank) == pid}
             for rank in (rank for rank in sorted(out) if chance.random() < 0.5):
@@ -102,18 +117,12 @@ def torment(job: Job, faults: int, chance: random.Random) -> tuple[Counter, dict
             struck.add((rank, pid))
             harmed[rank] += 1
         print(f"fault {number}: {kind} rank {rank} at step {job.wait_for_step()}", flush=True)
-    job.wait_until(lambda: len(job.events("fault")) >= harmed.total())
-    job.wait_for_step(job.wait_for_step() + 2)
-    return harmed, samples
-
-
-def growth(samples: list[dict[str, int]], resource: str) -> float:
-    quarter = max(len(samples) // 4, 1)
-    early, late = (
-        statistics.median(sample[resource] for sample in part)
-        for part in (samples[:quarter], samples[-quarter:])
-    )
-    return late / early
+        if number in (*measured_after, faults):
+            job.wait_until(lambda: len(job.events("fault")) >= harmed.total())
+            job.wait_for_step(job.wait_for_step() + 2)
+        if number in measured_after:
+            usages.append(usage_when_whole(job, watched))
+    return harmed, usages
 
 
 def run(
@@ -128,7 +137,7 @@ def run(
     model = f"{FLAGS} {data} {EXPERTS if moe else ''}"
     flags = f"{model} --save {directory}/ntp-saved --enable-ntp --ntp-hang-timeout 2"
     with kind(directory / "ntp", flags, ranks=RANKS) as job:
-        harmed, samples = torment(job, faults, random.Random(seed))
+        harmed, usages = torment(job, faults, random.Random(seed))
         job.agents[0].send_signal(signal.SIGTERM)
         steps = job.finish().events("step")
     flags = f"{model} --save {directory}/stock-saved --exit-interval {steps[-1]['iteration']}"
@@ -145,10 +154,10 @@ def run(
         f"largest difference in loss: {loss:.1e}": loss < 1e-4,
         f"largest relative difference in a weight or moment: {state:.1e}": state < 1e-4,
     }
-    for name, used in samples.items():
-        for resource, allowed in ALLOWED_GROWTH.items():
-            ratio = growth(used, resource)
-            findings[f"{name}, {resource} at the end: {ratio:.2f}x"] = ratio <= allowed
+    for early, late in pairwise(usages):
+        for (name, resource), used in late.items():
+            ratio = used / early[name, resource]
+            findings[f"{name}, {resource} at the end: {ratio:.2f}x"] = ratio <= ALLOWED_GROWTH
     return findings
 
 

@@ -9,5 +9,4 @@ from warm import WarmJob
 def test_a_short_run_of_the_chaos_script(tmp_path, text, moe):
     findings = chaos.run(tmp_path, faults=12, seed=1, kind=WarmJob, moe=moe, data=text)
     # So few faults say nothing of growth, which `test_faults.py` checks.
-    results = {finding: is_good for finding, is_good in findings.items() if "end:" not in finding}
-    assert list(results.values()) == [True] * 4, results
+    assert list(findings.values()) == [True] * 4, findings
