@@ -37,6 +37,7 @@ class TeamGroups:
         self.connections = TeamConnections()
         self.store: Any = None
         self.by_key: dict[tuple[Purpose, tuple[int, ...]], Any] = {}
+        self.worlds_entered = 0
         self._entries: dict[Any, dict[str, Any]] = {}
 
     def leave_world(self) -> None:
@@ -55,6 +56,15 @@ class TeamGroups:
             world.tags_to_pg.setdefault(tag, []).append(group)
         _c10d._register_process_group(entry["pg_names"], group)
 
+    def drop(self, purpose: Purpose) -> None:
+        """While a team is the only healthy one, its data-parallel groups too are its own."""
+        groups = [self.by_key.pop(key) for key in list(self.by_key) if key[0] == purpose]
+        if groups:
+            self.connections.groups.difference_update(groups)
+            self._entries = {g: entry for g, entry in self._entries.items() if g not in groups}
+            sever(groups, set())
+            let_go(groups)
+
     def release(self) -> list[Any]:
         """Once they have left the world. Returns what is for `let_go`."""
         sever(groups := [*self.connections.groups], self.connections.sockets)
@@ -70,6 +80,7 @@ class GroupMaker:
     ) -> None:
         """`world` has the launch rank for each rank of this world, and `team` has launch ranks."""
         self._aborter, self._kept, self._world, self._team = aborter, kept, world, set(team)
+        kept.worlds_entered += 1
         self._descriptions: Counter[str | None] = Counter()
         self._is_initializing = False
         self.made: dict[Purpose, Any] = {("world", 0): dist.group.WORLD}
@@ -115,8 +126,11 @@ class GroupMaker:
         purpose = description, self._descriptions[description]
         self._descriptions[description] += 1
         name = f"{description}-{purpose[1]}-{hash(members):x}"
+        if is_own := self._team.issuperset(members):
+            name += f"-{self._kept.worlds_entered}"  # the store may have a dropped group's keys
         with patch.object(_c10d, "_process_group_name", lambda *args, **kwargs: name):
-            if not self._team.issuperset(members):
+            if not is_own:
+                self._kept.drop(purpose)
                 group = stock(list(ranks), **options)
             elif group := self._kept.by_key.get((purpose, members)):
                 self._kept.enter_world(group, ranks)

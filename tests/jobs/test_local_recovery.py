@@ -2,10 +2,11 @@
 
 from dataclasses import replace
 
+import psutil
 import pytest
 
 from chaos import ask
-from harness import QUICK, Spec, assert_same_curve, blamed, column, layouts, probed, stop
+from harness import QUICK, Spec, assert_same_curve, blamed, column, layouts, probed, slow, stop
 from jobs import OVERLAPPED
 from test_experts import MOE, SHARED_AND_BIASED
 
@@ -68,3 +69,20 @@ def test_a_script_that_counts_on_a_new_model_gets_one(jobs, habit):
     job = jobs.run(spec, "--ntp-inject-fault 1@2:grad-sync", probe=probe)
     assert column(job, "rung", "reconfigured") == ["rebuild"]
     assert_same_curve(job, jobs.stock(spec, probe=probe))
+
+
+@pytest.mark.parametrize("on_gpu", [slow(False), True], ids=["gloo", "NCCL"])
+def test_a_team_keeps_no_groups_from_a_time_when_it_was_alone(jobs, on_gpu):
+    """Alone, whole, alone and whole again, all on one kit."""
+    spec = Spec(2, 2, 0, f"{OVERLAPPED} --num-layers 1", on_gpu=on_gpu).open_ended()
+    job = jobs.start(spec, probe=IDENTITIES)
+    job.wait_for_step(2)
+    process = psutil.Process(job.pid(0))
+    threads = process.num_threads()
+    for action, degrees in [("drain", [2, 1]), ("restore", [2, 2])] * 2:
+        assert ask(job, action, 3)
+        job.wait_for_step(tp_sizes=degrees)
+    job.wait_until(lambda: process.num_threads() <= threads + 2, timeout=20)
+    same_steps = stop(job, spec)
+    assert len(set(kits(job, 0))) == 1
+    assert_same_curve(job, jobs.stock(same_steps))
