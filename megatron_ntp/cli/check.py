@@ -60,16 +60,19 @@ def _describe(loss: LossEstimate, policy: str, notes: list[str]) -> str:
         "attention kernel": "fused" if loss.fused_attention else "unfused",
         "step": f"{step:.3g} s",
         "step after one loss": "none: the job ends",
-        "GPU memory": memory(loss.gpu_memory_bytes),
     }
+    memories = {"GPU memory": memory(loss.gpu_memory_bytes)}
     if (degraded := loss.degraded_step_seconds) and (throughput := loss.degraded_throughput):
         rows |= {
             "step after one loss": f"{degraded:.3g} s ({degraded / step - 1:+.1%})",
             "tokens a second after one loss": f"{throughput:.1%}, with batch policy {policy}",
+        }
+        memories |= {
             "  after one loss, healthy rank": memory(loss.healthy_gpu_memory_bytes),
             "  after one loss, degraded rank": memory(loss.degraded_gpu_memory_bytes),
             "host memory for the mirror": f"{loss.mirror_bytes_per_rank / GIB:.1f} GiB a rank",
         }
+    rows |= memories
     if rate := loss.mirror_bytes_per_second_per_node:
         rows["network for the mirror"] = f"{rate / 1e9:.2g} GB/s a node, each way"
     table = [f"  {label:32}{value}" for label, value in rows.items()]
