@@ -45,6 +45,11 @@ def _template(has_stand_ins, releases):
     return server
 
 
+def release_environment(name):
+    """With one of the other tested releases, which `make setup` installs."""
+    return {"PYTHONPATH": str(Path(sys.prefix, "other", name))}
+
+
 def _search_path(env):
     return [entry for entry in env.get("PYTHONPATH", "").split(os.pathsep) if entry]
 

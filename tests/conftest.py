@@ -1,7 +1,6 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -26,10 +25,7 @@ def _prepare_for_the_jobs(request):
     if folders[0] != "analysis" or "jobs" not in folders:
         yield
         return
-    older, newest = (
-        {"PYTHONPATH": str(Path(sys.prefix, "other", name))}
-        for name in ("megatron-0.20", "torch-newest")
-    )
+    older, newest = map(warm.release_environment, ("megatron-0.20", "torch-newest"))
     for on_gpu, release in [(True, None), (False, older), (False, newest), (True, newest)]:
         warm.prepare(on_gpu, release)
     with subprocess.Popen(["nice", "-n19", sys.executable, "-W", "ignore", "-c", _COMPILE]):

@@ -5,7 +5,6 @@ import math
 import os
 import re
 import signal
-import sys
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from jobs import MOCK_DATA, TINY_GPT, Job, state_gaps
-from warm import WarmJob, gpu_environment, has_real_gpu
+from warm import WarmJob, gpu_environment, has_real_gpu, release_environment
 
 PROBE = Path(__file__).with_name("probe_gpt.py")
 SAVES_WHOLE_TENSORS = "--save-interval 1000 --dist-ckpt-optim-fully-reshardable"
@@ -138,10 +137,11 @@ def slow(*values, **options):
 
 
 def other_release(name):
-    """An environment with one of the other tested releases, which `make setup` installs."""
-    if not (directory := Path(sys.prefix, "other", name)).exists():
+    """That release's environment. The test is skipped without it."""
+    env = release_environment(name)
+    if not Path(env["PYTHONPATH"]).exists():
         pytest.skip(f"{name} is not installed: run `make setup`")
-    return {"PYTHONPATH": str(directory)}
+    return env
 
 
 def column(job, field, event="step"):
