@@ -111,8 +111,15 @@ def test_a_config_and_its_sbatch_file_are_the_same_job_and_fit(check, name):
 def test_the_answer_in_words(check):
     code, text = check(4, megatron_flags(ROOT / "configs/tiny.yaml"), "--hardware", "a100")
     assert code == 0
-    rows = "Yes", "step after", "tokens a second", "GPU memory", "healthy rank", "for the mirror"
-    assert sorted(rows, key=text.index) == list(rows)
+    rows = [
+        "Yes",
+        "step after one loss",
+        "tokens a second",
+        "GPU memory",
+        "healthy rank",
+        "memory for the mirror",
+    ]
+    assert sorted(rows, key=text.index) == rows
 
 
 def test_the_network_that_the_mirror_needs(check):
