@@ -163,7 +163,12 @@ def run(
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--faults", type=int, default=200)
+    parser.add_argument(
+        "--faults",
+        type=int,
+        default=200,
+        help=f"with fewer than {FEWEST_FAULTS_FOR_GROWTH}, growth in resources is not checked",
+    )
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--moe", action="store_true", help="train a mixture of experts")
     parser.add_argument("--output", type=Path, help="keep the logs here")
