@@ -31,7 +31,6 @@ SECTIONS = (
     "mirror",
     "trace",
 )
-ALIASES = {"guest": "degraded"}
 
 
 def parse() -> argparse.Namespace:
@@ -49,7 +48,6 @@ def parse() -> argparse.Namespace:
     add("--baselines", nargs="+", choices=BASELINES, default=BASELINES, help="for `goodput`")
     add("--torchft", type=Path, metavar="DIR", help="where `pip install --target` put torchft")
     options = parser.parse_args()
-    options.sections = [ALIASES.get(name, name) for name in options.sections]
     if unknown := set(options.sections) - set(SECTIONS):
         parser.error(f"no section is called {', '.join(sorted(unknown))}")
     if not shutil.which("ss"):

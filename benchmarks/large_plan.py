@@ -81,7 +81,7 @@ def plan(role: str, seed: int) -> dict[str, float]:
     missing, started = set(chance.sample(range(ranks), MISSING)), time.process_time()
     topology = Topology(tp=TP, pp=PP, dp=DP, domains=[rank // TP for rank in range(ranks)])
     layout = place(topology, missing)
-    batch.deal(MICROBATCHES * DP, [degree / TP for degree in layout.degrees])
+    batch.assign(MICROBATCHES * DP, [degree / TP for degree in layout.degrees])
     shards, degrees = _shards(len(layout.healthy)), layout.degrees[len(layout.healthy) :]
     if role == "healthy":
         group_rank = chance.randrange(shards.group_size)

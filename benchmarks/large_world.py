@@ -43,11 +43,9 @@ def measure(ranks: int, repeats: int) -> dict[str, list[dict[str, float]]]:
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     from megatron_ntp.compat import patches
-    from megatron_ntp.compat.abort import Aborter
-    from megatron_ntp.compat.team_groups import GroupMaker, TeamGroups
-    from megatron_ntp.rank.generation import Generation
-
-    patches.install()
+    from megatron_ntp.compat.comm.abort import Aborter
+    from megatron_ntp.compat.comm.team_groups import GroupMaker, TeamGroups
+    from megatron_ntp.engine.generation import Generation
 
     def enter(order: bytes, kept: TeamGroups | None) -> None:
         begin, link = wire.AGENT_TO_RANK.decode(order), SimpleNamespace(rank=HEALTHY)

@@ -90,7 +90,7 @@ class Workload:
 
 
 def under_faults(options: Namespace, **changes: Any) -> Workload:
-    """Steps must be short beside the schedule, and have enough microbatches to deal 4 to 3."""
+    """Steps must be short beside the schedule, and have enough microbatches to assign 4 to 3."""
     sequence = 32 if options.quick else options.fault_sequence
     return Workload(tp=4, dp=2, microbatches=8, sequence=sequence, **changes)
 

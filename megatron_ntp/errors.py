@@ -1,8 +1,20 @@
 """Errors that cross module boundaries."""
 
 
+class RepeatStep(Exception):
+    """The step must not count as it was run, and will be right if it is run again."""
+
+
 class UserError(Exception):
     """Bad input. The message names the cause, and is shown without a traceback."""
+
+
+class UnknownLoop(UserError):
+    def __init__(self, sign: str) -> None:
+        super().__init__(
+            f"NTP does not know this script's training loop: {sign}. Train with Megatron's "
+            "pretrain() and its own loop, or run without --enable-ntp"
+        )
 
 
 class GenerationAborted(BaseException):

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from megatron_ntp.compat.feature_rows import Equivalent, Off, Same, Supported, Unsupported
-from megatron_ntp.compat.supported import SUPPORTED
-from megatron_ntp.compat.unsupported import UNSUPPORTED
+from megatron_ntp.features.rows import Equivalent, Off, Same, Supported, Unsupported
+from megatron_ntp.features.supported import SUPPORTED
+from megatron_ntp.features.unsupported import UNSUPPORTED
 
 PAGE = Path(__file__).parents[1] / "docs/features.md"
 

@@ -14,7 +14,7 @@ parts=(
   "regrow  240 A group shrinks, and regrows when its rank returns"
   "save    270 A kill in mid-save publishes nothing, and stock resumes"
   "fp8     210 Default fp8 goes on through a fault, with its scales"
-  "experts 210 Experts with grouped GEMM are dealt over the survivors"
+  "experts 210 Experts with grouped GEMM are spread over the survivors"
   "measure  90 Times a TP7 layer and a snapshot, and reads NVML (see its log)"
 )
 faults=(tests/jobs/test_nccl_faults.py -k in_a_step)

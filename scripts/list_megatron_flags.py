@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 from megatron.training.arguments import add_megatron_arguments
 
-from megatron_ntp.compat.features import unsupported
 from megatron_ntp.compat.stdlib import action_for
 from megatron_ntp.estimate.config.flag_kinds import flag_kinds
+from megatron_ntp.features.table import unsupported
 
 
 def lines() -> Iterator[str]:

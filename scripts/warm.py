@@ -148,7 +148,7 @@ def _read_help_texts_once():
     """Each rank would parse Megatron's source for them, which is a tenth of a small job's time."""
     from megatron.training.argument_utils import ArgumentGroupFactory
 
-    from megatron_ntp.rank.arguments import megatron_parser
+    from megatron_ntp.trainers.megatron_lm.arguments import megatron_parser
 
     read, texts = ArgumentGroupFactory._get_field_docstrings, {}
     ArgumentGroupFactory._get_field_docstrings = lambda self, config: dict(
@@ -161,7 +161,7 @@ def _share_gloos_thread():
     """gloo gives each group a thread that wakes 100 times a second, and a rank has 20 groups."""
     from torch.distributed import ProcessGroupGloo
 
-    from megatron_ntp.compat.abort import Aborter
+    from megatron_ntp.compat.comm.abort import Aborter
 
     construct = ProcessGroupGloo.__init__
 
@@ -201,7 +201,7 @@ def _skip_the_templates_finalizers():
 
 if os.environ.pop("NTP_TEST_IS_TEMPLATE", None):
     from megatron_ntp.agent import worker
-    from megatron_ntp.compat import features
+    from megatron_ntp.features import table as features
 
     os.environ.update(environment.for_ranks({}, resilient=True, has_gpu=False, on_loopback=True)[0])
     worker.import_everything()

@@ -18,6 +18,13 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 _COMPILE = "from megatron.core.tensor_parallel import random; random._get_share_storage()"
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.parent.name in ("jobs", "gpu_path") and not item.get_closest_marker("quick"):
+            item.add_marker("job")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _prepare_for_the_jobs(request):
     """In a whole run, the tests before the first job leave a core idle."""

@@ -13,10 +13,10 @@ import torch
 from megatron.core.pipeline_parallel import schedules
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from megatron_ntp.rank import pretrain_gpt
 from megatron_ntp.reshard.exchange import Exchange
 from megatron_ntp.snapshots import snapshot
 from megatron_ntp.snapshots.snapshot import Snapshots
+from megatron_ntp.trainers.megatron_lm import pretrain_gpt
 
 _PRODUCTS = {"mm", "addmm", "bmm", "baddbmm"}
 _LABELS = (

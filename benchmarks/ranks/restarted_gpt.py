@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from megatron_ntp.compat import patches, release
-from megatron_ntp.rank.fallbacks import Fallbacks
+from megatron_ntp.compat import patches
+from megatron_ntp.compat.megatron_lm import offers, release
+from megatron_ntp.trainers.megatron_lm.fallbacks import Fallbacks
 
 
 class OnItsOwn(Fallbacks):
@@ -14,7 +15,7 @@ class OnItsOwn(Fallbacks):
 
 
 if __name__ == "__main__":
-    patches.install()
+    offers.install()
     from benchmarks.ranks import timed_gpt  # after the patches: it takes `pretrain` by name
 
     with patches.handled_by(OnItsOwn(announce=False)):

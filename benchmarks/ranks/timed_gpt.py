@@ -15,8 +15,9 @@ import torch.distributed as dist
 from megatron.training import get_args
 
 from benchmarks.ranks import instruments
-from megatron_ntp.compat import patches, release
-from megatron_ntp.rank import pretrain_gpt
+from megatron_ntp.compat import patches
+from megatron_ntp.compat.megatron_lm import release
+from megatron_ntp.trainers.megatron_lm import pretrain_gpt
 
 
 class Recorder:

@@ -41,8 +41,8 @@ def _work(stock: GatedJob, degraded: GatedJob, workload: Workload) -> list[Row]:
         beside = "" if rows else degraded.summary()
         rows.append(Row(f"{what} a sample / stock's", ratios(ours, theirs), TARGET, beside=beside))
     walls = ([turn.wall for turn in job.turns] for job in (degraded, stock))
-    dealt = list(degraded.microbatches(degraded.turns[0].step).items())
-    shares = [count for rank, count in sorted(dealt) if rank % TP == 0]
+    assigned = list(degraded.microbatches(degraded.turns[0].step).items())
+    shares = [count for rank, count in sorted(assigned) if rank % TP == 0]
     return [*rows, Row("wall time / stock's", ratios(*walls), beside=f"microbatches {shares}")]
 
 

@@ -84,7 +84,7 @@ def _shard(size: int) -> tuple[Any, StageShards]:
     held = {
         name: Held((0, numel), {key: torch.rand(numel) for key in ADAMS_ENTRIES}) for name in spans
     }
-    state = SimpleNamespace(is_sharded=True, buffers=[], held=held)
+    state = SimpleNamespace(buffers=[], held=held)
     return state, StageShards(1, [numel * PARAMETERS], params)
 
 

@@ -1,4 +1,4 @@
-"""One rank's time and memory for placement, dealing and its transfer routes, at full scale."""
+"""One rank's time and memory for placement, assignment and its transfer routes, at full scale."""
 
 import json
 import subprocess

@@ -18,7 +18,12 @@ _FUNCTIONS_SHOWN = 10
 _RESHARD = ("gloo:send", "gloo:recv"), "ntp/wait/reshard"
 _SNAPSHOT = "ntp/snapshot", "ntp/wait/snapshot"
 # The script, and what lets Megatron run on CPU, are in stock jobs too.
-SHARED_MODULES = ("rank.pretrain_gpt", "rank.fallbacks", "compat.cpu", "compat.substitutes")
+SHARED_MODULES = (
+    "trainers.megatron_lm.pretrain_gpt",
+    "trainers.megatron_lm.fallbacks",
+    "compat.cpu",
+    "compat.mcore.substitutes",
+)
 _SHARED = tuple(f"megatron_ntp.{name}." for name in SHARED_MODULES)
 
 

@@ -12,9 +12,9 @@ from typing import assert_never
 from msgspec.structs import replace
 
 from megatron_ntp.agent import environment, slurm
-from megatron_ntp.agent.coroner import Coroner
 from megatron_ntp.agent.flags import Launch
 from megatron_ntp.agent.output import Output
+from megatron_ntp.agent.post_mortem import PostMortemCollector
 from megatron_ntp.agent.power import GuardianLink
 from megatron_ntp.agent.ranks import Ranks
 from megatron_ntp.agent.tally import ReadingTally, SnapshotTally
@@ -50,11 +50,13 @@ class Agent:
         self._launch, self._config, self._private_dir = launch, config, private_dir
         self._exit_signal, self._log_dir, self._token = exit_signal, log_dir, job_token(log_dir)
         self._uplink = Uplink(launch, config, log_dir, self._token, launched)
-        self._coroner = (
-            Coroner(log_dir, private_dir, output, self._ask_to_testify) if output else None
+        self._post_mortems = (
+            PostMortemCollector(log_dir, private_dir, output, self._ask_for_stacks)
+            if output
+            else None
         )
         self._ranks = Ranks(
-            zygote, self._request_for, self._uplink.send, launch.respawn_after, self._coroner
+            zygote, self._request_for, self._uplink.send, launch.respawn_after, self._post_mortems
         )
         self._signals = {*JOB_SIGNALS, exit_signal or signal.SIGTERM}
         self._power = GuardianLink(
@@ -209,9 +211,9 @@ class Agent:
             if not link.is_closing():
                 link.write(line)
 
-    def _ask_to_testify(self, pid: int) -> None:
+    def _ask_for_stacks(self, pid: int) -> None:
         if (link := self._links.get(pid)) and not link.is_closing():
-            link.write(wire.AGENT_TO_RANK.encode(m.Testify()))
+            link.write(wire.AGENT_TO_RANK.encode(m.DumpStacks()))
 
     def _from_coordinator(self, order: m.Instruction) -> None:
         witness(self._memory, order)
@@ -287,11 +289,11 @@ class Agent:
                     self._uplink.send(message)
             case m.Ready():
                 self._joined.add(pid)
-                if self._coroner:
-                    self._coroner.gpus[message.rank] = message.gpu
+                if self._post_mortems:
+                    self._post_mortems.gpus[message.rank] = message.gpu
                 self._power.rank_is_ready(message.rank, message.gpu)
                 self._uplink.send(message)
-            case m.Trouble(rank, "device", text) if pid not in self._joined:
+            case m.ErrorReport(rank, "device", text) if pid not in self._joined:
                 if not self._memory.order:  # later, the coordinator logs it
                     say(f"rank {rank} cannot start: {text}")
                 self._uplink.send(message)

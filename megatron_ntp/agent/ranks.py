@@ -12,7 +12,7 @@ from contextlib import suppress
 import psutil
 
 from megatron_ntp.agent import zygote as zygotes
-from megatron_ntp.agent.coroner import Coroner
+from megatron_ntp.agent.post_mortem import PostMortemCollector
 from megatron_ntp.agent.zygote import Zygote, end_group
 from megatron_ntp.console import say
 from megatron_ntp.protocol import messages as m
@@ -45,10 +45,10 @@ class Ranks:
         request_for: Callable[[int], m.StartRank],
         report: Callable[[m.Started | m.Died | m.Orphaned], None],
         respawn_after: float | None,
-        coroner: Coroner | None = None,
+        post_mortems: PostMortemCollector | None = None,
     ) -> None:
-        self._coroner = coroner
-        self._inquests: dict[int, asyncio.Task[None]] = {}
+        self._post_mortems = post_mortems
+        self._taking_stacks: dict[int, asyncio.Task[None]] = {}
         self._request_for, self._report, self._respawn_after = request_for, report, respawn_after
         self._zygote, self._has_forked = zygote, False
         # The pipe fills up while the zygote is importing, and the event loop must not wait for it.
@@ -139,8 +139,8 @@ class Ranks:
     def _ended(self, rank: int, code: int) -> None:
         pid, self.exit_codes[rank] = self.pids.pop(rank), code
         if code and not self._job_has_ended:
-            if self._coroner:
-                self._coroner.record(rank, pid)
+            if self._post_mortems:
+                self._post_mortems.record(rank, pid)
             how = f"killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
             self.lose(rank, how, time.time(), crashed=code not in _ORDERLY_DEATHS)
 
@@ -151,7 +151,7 @@ class Ranks:
         self.retire(rank)
         if rank not in self._starting and not self._job_has_ended:
             self._starting.add(rank)
-            if inquest := self._inquests.get(rank):  # the last process still has its GPU
+            if inquest := self._taking_stacks.get(rank):  # the last process still has its GPU
                 inquest.add_done_callback(lambda _: self.fork(self._request_for(rank)))
             else:
                 self.fork(self._request_for(rank))
@@ -171,9 +171,11 @@ class Ranks:
         """End the process, and start another after a delay that doubles with each failure."""
         if rank in self._timers:
             return
-        if self._coroner and (pid := self.pids.pop(rank, None)):
+        if self._post_mortems and (pid := self.pids.pop(rank, None)):
             self._evicted.add(pid)
-            self._inquests[rank] = asyncio.create_task(self._inquest(self._coroner, rank, pid))
+            self._taking_stacks[rank] = asyncio.create_task(
+                self._take_post_mortem(self._post_mortems, rank, pid)
+            )
         self.retire(rank)
         if self._respawn_after is not None:
             if time.time() - self._born.get(rank, 0) > _HEALTHY_SECONDS:
@@ -182,13 +184,15 @@ class Ranks:
             self._failures[rank] += 1
             self._timers[rank] = asyncio.get_running_loop().call_later(delay, self.start, rank)
 
-    async def _inquest(self, coroner: Coroner, rank: int, pid: int) -> None:
+    async def _take_post_mortem(
+        self, post_mortems: PostMortemCollector, rank: int, pid: int
+    ) -> None:
         try:
-            await coroner.hear(pid)
+            await post_mortems.take_stacks(pid)
         finally:
             end_group(pid)
-            del self._inquests[rank]
-        coroner.record(rank, pid)
+            del self._taking_stacks[rank]
+        post_mortems.record(rank, pid)
 
     def lose(self, rank: int, cause: str, began: float, crashed: bool = False) -> None:
         self.evict(rank)
@@ -201,9 +205,9 @@ class Ranks:
         self.end_job()
         for rank in list(self.pids):
             self.retire(rank)
-        await asyncio.gather(*self._inquests.values())
-        if self._coroner:
-            await self._coroner.close()
+        await asyncio.gather(*self._taking_stacks.values())
+        if self._post_mortems:
+            await self._post_mortems.close()
         zygote = psutil.Process(self._zygote.pid)
         self._requests.submit(os.close, self._zygote.requests)
         if self._has_forked:  # it ends what is left of the ranks; before that, it is importing

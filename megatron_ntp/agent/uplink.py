@@ -17,9 +17,9 @@ from megatron_ntp.agent import slurm
 from megatron_ntp.agent.flags import Launch, is_this_machine
 from megatron_ntp.config import NtpConfig
 from megatron_ntp.coordinator import terms
-from megatron_ntp.coordinator.door import Door, is_alive
-from megatron_ntp.coordinator.mandate import Mandate
-from megatron_ntp.coordinator.office import Office, Resignation
+from megatron_ntp.coordinator.election import Election, Resignation
+from megatron_ntp.coordinator.lease import Lease
+from megatron_ntp.coordinator.listener import Listener, is_alive
 from megatron_ntp.coordinator.roster import Roster
 from megatron_ntp.coordinator.server import GIVEN_UP, CoordinatorServer
 from megatron_ntp.coordinator.watchdog import STARTUP_SECONDS
@@ -46,7 +46,7 @@ class Uplink:
         self._address = launch.local_address
         self._writer: asyncio.StreamWriter | None = None
         self._unsent: list[bytes] = []
-        self._door: Door | None = None
+        self._listener: Listener | None = None
         self.server: CoordinatorServer | None = None
         self._serving: asyncio.Task[None] | None = None
         self._members: m.Members | None = None
@@ -114,7 +114,7 @@ class Uplink:
         seat, listener = (launch.master_address, launch.master_port), None
         if not launch.rejoin and not self.agent:
             listener = self._listen_as_first(*seat)
-        await self._open_door(listener or wire.listen(self.bind_address))
+        await self._listen(listener or wire.listen(self.bind_address))
         if listener:
             seat = self._found_job(launch.master_address, listener.getsockname()[1])
         timeout = self._config.hang_timeout
@@ -152,20 +152,20 @@ class Uplink:
                 return None  # another agent on this machine was first
             raise UserError(f"cannot listen on port {port}: {error}") from error
 
-    async def _open_door(self, listener: socket.socket) -> None:
-        await (door := Door(listener, self._token, self._config.hang_timeout)).open()
-        self._door = door
+    async def _listen(self, port: socket.socket) -> None:
+        await (listener := Listener(port, self._token, self._config.hang_timeout)).open()
+        self._listener = listener
 
     def _found_job(self, address: str, port: int) -> m.Seat:
         if not self._lock_log_dir():
             raise UserError(f"another job is using {self._log_dir}; give this one an --ntp-log-dir")
         self.agent, previous = 0, terms.latest(self._log_dir)
         term = m.Term(previous.number + 1 if previous else 0, address, port, self._launched)
-        with suppress(OSError):  # its office tries again
+        with suppress(OSError):  # its election tries again
             terms.claim(self._log_dir, term)
         world_size = self._launch.nodes * self._launch.ranks_per_node
         job_id = os.environ.get("SLURM_JOB_ID")
-        journal = self._coordinate(Mandate(term, self._config.hang_timeout))
+        journal = self._coordinate(Lease(term, self._config.hang_timeout))
         journal.write("job_started", launched=self._launched, world_size=world_size, job_id=job_id)
         return term.seat
 
@@ -177,19 +177,21 @@ class Uplink:
             return error.errno != errno.EWOULDBLOCK  # some parallel file systems have no locks
         return True
 
-    def _coordinate(self, mandate: Mandate) -> Journal:
-        assert self._door
+    def _coordinate(self, lease: Lease) -> Journal:
+        assert self._listener
         roster = Roster(self._launch.nodes, self._launch.ranks_per_node)
-        office = Office(mandate, self._log_dir, self._token, self._config.hang_timeout)
-        continued = self._launched if mandate.members else None
-        journal = Journal(self._log_dir, office.may_write, continued, self._config.labels)
-        self.server = CoordinatorServer(self._config, roster, office, journal, self._door.port)
-        self._door.lead_to(self.server.greet)
+        election = Election(lease, self._log_dir, self._token, self._config.hang_timeout)
+        continued = self._launched if lease.members else None
+        journal = Journal(self._log_dir, election.may_write, continued, self._config.labels)
+        self.server = CoordinatorServer(
+            self._config, roster, election, journal, self._listener.port
+        )
+        self._listener.lead_to(self.server.greet)
         self._serving = asyncio.create_task(self.server.serve())
         return journal
 
     async def _connect(self, seat: m.Seat, memory: m.Memory | None) -> m.Welcome:
-        assert self._door
+        assert self._listener
         began = time.monotonic()
         async with asyncio.timeout(self._config.hang_timeout):
             reader, writer = await asyncio.open_connection(*seat, limit=wire.LINE_LIMIT)
@@ -198,7 +200,7 @@ class Uplink:
                 self._address = self._address or writer.get_extra_info("sockname")[0]
                 where = self._whereabouts(self._address)
                 shape = self._launch.nodes, self._launch.ranks_per_node
-                join = m.Join(m.VERSION, self.agent, *shape, where, self._door.port)
+                join = m.Join(m.VERSION, self.agent, *shape, where, self._listener.port)
                 join.members, join.memory = self._members, memory
                 writer.write(wire.OPENING.encode(join))
                 if (answer := await wire.REPLY.read(reader)) is None:
@@ -226,8 +228,8 @@ class Uplink:
         """Follow the most senior agent that answers, or else be the coordinator."""
         if self.server:
             raise UserError(GIVEN_UP)
-        assert self._members and self._door and self._address
-        own, timeout = (self._address, self._door.port), self._config.hang_timeout
+        assert self._members and self._listener and self._address
+        own, timeout = (self._address, self._listener.port), self._config.hang_timeout
         left = {self._leader or self._members.leader, self._members.leader}
         dead: set[m.Seat] = set()
         await self._outlast_promise(dead)
@@ -268,15 +270,13 @@ class Uplink:
 
     def _stand(self, own: m.Seat, dead: set[m.Seat]) -> None:
         assert self._members
-        mandate = Mandate(
-            m.Term(0, *own, self._launched), self._config.hang_timeout, self._missed_at
-        )
-        mandate.learn(self._members, time.monotonic())
-        mandate.own = own
+        lease = Lease(m.Term(0, *own, self._launched), self._config.hang_timeout, self._missed_at)
+        lease.learn(self._members, time.monotonic())
+        lease.own = own
         for seat in dead:
-            mandate.bury(seat)
+            lease.bury(seat)
         background.start(self._lock_log_dir)
-        self._coordinate(mandate)
+        self._coordinate(lease)
 
     async def close(self, leaves_last: bool = False) -> None:
         if self._writer:
@@ -289,5 +289,5 @@ class Uplink:
         if self._serving:
             self._serving.cancel()
             await asyncio.gather(self._serving, return_exceptions=True)
-        if self._door:
-            self._door.close()
+        if self._listener:
+            self._listener.close()

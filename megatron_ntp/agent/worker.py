@@ -15,23 +15,28 @@ from megatron_ntp.agent.zygote import JOB_SIGNALS
 from megatron_ntp.compat import stdlib
 from megatron_ntp.compat.quiet import quietly
 from megatron_ntp.config import NtpConfig
+from megatron_ntp.engine.states import RankState
 from megatron_ntp.errors import GenerationAborted, UserError
+from megatron_ntp.health.stack_dump import StackDump
 from megatron_ntp.protocol import messages as m
 from megatron_ntp.protocol.link import Link
-from megatron_ntp.rank.states import RankState
-from megatron_ntp.rank.testimony import Testimony
 
-_OWN_SCRIPT = "megatron_ntp.rank.pretrain_gpt"
+_TRAINER = "megatron_ntp.trainers.megatron_lm"
+_OWN_SCRIPT = f"{_TRAINER}.pretrain_gpt"
 
 
 def import_everything() -> None:
     with quietly(), ExitStack() as stack:
         gc.disable()  # collections would take a seventh of the time, and find little
         stack.callback(gc.enable)
-        importlib.import_module("megatron_ntp.compat.patches").install()
-        for module in ("rank.supervisor", "rank.fallbacks", "agent.monitor"):
-            importlib.import_module(f"megatron_ntp.{module}")
-        importlib.import_module("megatron_ntp.rank.arguments").megatron_parser()
+        importlib.import_module("megatron_ntp.compat.megatron_lm.offers").install()
+        for module in (
+            f"{_TRAINER}.trainer",
+            f"{_TRAINER}.fallbacks",
+            "megatron_ntp.agent.monitor",
+        ):
+            importlib.import_module(module)
+        importlib.import_module(f"{_TRAINER}.arguments").megatron_parser()
         gc.freeze()  # a recovery collects garbage, and need not walk a million imported objects
 
 
@@ -52,11 +57,13 @@ def _train(request: m.StartRank, link: Link) -> None:
         device.hide_lost_gpus(local_rank, gpus_at_launch)
     import_everything()  # which may start CUDA
     from megatron_ntp.agent.monitor import watch_this_rank
-    from megatron_ntp.compat import groups, patches
-    from megatron_ntp.rank.arguments import ArgumentChecks
-    from megatron_ntp.rank.drills import Drills
-    from megatron_ntp.rank.fallbacks import Fallbacks
-    from megatron_ntp.rank.supervisor import Supervisor
+    from megatron_ntp.compat import patches
+    from megatron_ntp.compat.comm import groups
+    from megatron_ntp.engine.drills import Drills
+    from megatron_ntp.engine.supervisor import Supervisor
+    from megatron_ntp.trainers.megatron_lm.arguments import ArgumentChecks
+    from megatron_ntp.trainers.megatron_lm.fallbacks import Fallbacks
+    from megatron_ntp.trainers.megatron_lm.trainer import MegatronLm
 
     config, arguments = NtpConfig.split_from([os.fsdecode(word) for word in request.arguments])
     device.select(local_rank, gpus_at_launch)
@@ -65,12 +72,15 @@ def _train(request: m.StartRank, link: Link) -> None:
         groups.make_abortable()
         watch_this_rank(request.monitor_socket, config.hang_timeout)
     drills = Drills(request.drills, link)
-    supervisor = Supervisor(config, link, drills, request.token, request.launched)
+    supervisor = Supervisor(config, link, drills, request.token)
+    trainer = MegatronLm(supervisor, request.launched)
     speaks = os.environ["RANK"] == "0"
     stdlib.raise_on_bad_flags()
     with ExitStack() as stack:
-        for handler in (Fallbacks(speaks), ArgumentChecks(config, arguments, speaks), supervisor):
+        for handler in (Fallbacks(speaks), ArgumentChecks(config, arguments, speaks), trainer):
             stack.enter_context(patches.handled_by(handler))
+        if config.enabled:
+            stack.enter_context(groups.before_any_training(trainer.refuse_other_loops))
         try:
             _run_script(request, arguments)
         except SystemExit as stop:
@@ -79,7 +89,7 @@ def _train(request: m.StartRank, link: Link) -> None:
     if supervisor.life.state is RankState.STARTING:
         raise UserError("the training script ended without calling Megatron's pretrain()")
     if not config.enabled:
-        link.send(m.Finished(link.rank, generation=0, iteration=supervisor.iteration))
+        link.send(m.Finished(link.rank, generation=0, iteration=trainer.iteration))
 
 
 def main(request: m.StartRank) -> int:
@@ -89,18 +99,18 @@ def main(request: m.StartRank) -> int:
         signal.signal(number, signal.SIG_DFL)
     if os.environ["RANK"] != "0":
         warnings.simplefilter("ignore")
-    testimony = Testimony(Path(request.agent_socket).parent)
-    link = Link(request.agent_socket, request.rank, testimony.give)
+    stack_dump = StackDump(Path(request.agent_socket).parent)
+    link = Link(request.agent_socket, request.rank, stack_dump.write)
     try:
         _train(request, link)
     except GenerationAborted:
         pass  # the job has ended, and this rank had no part in its last generation's loop
     except BaseException as error:  # PyTorch's CheckpointException is not an Exception
-        from megatron_ntp.rank.trouble import trouble_report
+        from megatron_ntp.health.error_reports import error_report
 
         if link.latest(m.Exit):
             raise
-        link.send(trouble_report(error, link.rank))
+        link.send(error_report(error, link.rank))
         link.wait(lambda: False)  # the agent shows the error once, and ends this process
     stdlib.run_exit_handlers()
     return 0

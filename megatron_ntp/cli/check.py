@@ -11,7 +11,7 @@ from pathlib import Path
 
 import msgspec
 
-from megatron_ntp.compat import patches
+from megatron_ntp.compat.megatron_lm import offers
 from megatron_ntp.compat.quiet import quietly
 from megatron_ntp.config import NtpConfig, Parser
 from megatron_ntp.errors import UserError
@@ -36,7 +36,7 @@ def _pretend_to_be_a_rank(world_size: int) -> None:
         WORLD_SIZE=str(world_size),
     )
     os.environ.pop("MASTER_ADDR", None)  # so that a script cannot wait for a world
-    patches.install()
+    offers.install()
 
 
 def _say_no(reasons: dict[str, str], refused: list[str], unknown: list[str], as_json: bool) -> int:
@@ -97,7 +97,7 @@ def main(argv: list[str]) -> int:
         config.check_against(world_size)
         with quietly(), redirect_stdout(io.StringIO()):
             _pretend_to_be_a_rank(world_size - config.spares)
-            from megatron_ntp.rank.dry_run import validated_flags
+            from megatron_ntp.trainers.megatron_lm.dry_run import validated_flags
 
             args = validated_flags(script, arguments, config, unknown)
     except UserError as error:

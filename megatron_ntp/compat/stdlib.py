@@ -7,6 +7,8 @@ import traceback
 
 from megatron_ntp.config import Parser
 
+UNSET = object()
+
 
 def raise_on_bad_flags() -> None:
     """Have all parsers raise `UserError`. Megatron's would print its hundreds of flags and exit."""
@@ -31,6 +33,13 @@ def spelt_out(parser: argparse.ArgumentParser, flag: str) -> str | None:
 
 def is_repeatable(action: argparse.Action) -> bool:
     return isinstance(action, argparse._AppendAction)
+
+
+def set_attributes(owner: object, **values: object) -> None:
+    """Past any `__setattr__`, such as a module's or a frozen config's. `UNSET` removes one."""
+    vars(owner).update(values)
+    for name in (name for name, value in values.items() if value is UNSET):
+        del vars(owner)[name]
 
 
 def free_locals_quietly(error: BaseException) -> None:

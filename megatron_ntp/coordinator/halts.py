@@ -1,4 +1,4 @@
-"""After a stop, finds for each healthy team the gate at which it halts (see `rank/halt.py`)."""
+"""After a stop, finds for each healthy team the safe point at which it halts."""
 
 from collections.abc import Iterable
 
@@ -12,28 +12,28 @@ class Halts:
         self.teams = [world_of(team) for team in layout.healthy_teams]
         self._team_of = {rank: team for team, ranks in enumerate(self.teams) for rank in ranks}
         self._counts: list[dict[int, int]] = [{} for _ in self.teams]
-        self._gates: dict[int, int | None] = {}
+        self._safe_points: dict[int, int | None] = {}
 
     def hear(self, rank: int, passed: int) -> set[int]:
-        if (team := self._team_of.get(rank)) is None or team in self._gates:
+        if (team := self._team_of.get(rank)) is None or team in self._safe_points:
             return set()
         (counts := self._counts[team])[rank] = passed
         if len(counts) < len(self.teams[team]):
             return set()
-        self._gates[team] = max(counts.values())
+        self._safe_points[team] = max(counts.values())
         return {team}
 
     def give_up(self, ranks: Iterable[int]) -> set[int]:
-        """These ranks will reach no gate, so their teams must abort."""
+        """These ranks will reach no safe point, so their teams must abort."""
         teams = {self._team_of[rank] for rank in ranks if rank in self._team_of}
-        news = {team for team in teams if self._gates.get(team, 0) is not None}
-        self._gates.update(dict.fromkeys(news))
+        news = {team for team in teams if self._safe_points.get(team, 0) is not None}
+        self._safe_points.update(dict.fromkeys(news))
         return news
 
     def teammates(self, ranks: Iterable[int]) -> set[int]:
         teams = {self._team_of[rank] for rank in ranks if rank in self._team_of}
         return {rank for team in teams for rank in self.teams[team]}
 
-    def gates_for(self, ranks: Iterable[int]) -> dict[int, int | None]:
+    def safe_points_for(self, ranks: Iterable[int]) -> dict[int, int | None]:
         teams = {self._team_of.get(rank) for rank in ranks}
-        return {team: self._gates[team] for team in teams if team in self._gates}
+        return {team: self._safe_points[team] for team in teams if team in self._safe_points}

@@ -1,4 +1,4 @@
-"""The coordinator: the state machine behind docs/architecture.md. It does no I/O of its own."""
+"""The coordinator: the state machine behind docs/recovery.md. It does no I/O of its own."""
 
 import copy
 import math
@@ -9,7 +9,8 @@ from typing import Any, assert_never
 from msgspec.structs import asdict
 
 from megatron_ntp.config import NtpConfig
-from megatron_ntp.coordinator.blame import Incident, Judge
+from megatron_ntp.coordinator import ladder
+from megatron_ntp.coordinator.blame import Incident, Judge, Verdict
 from megatron_ntp.coordinator.commits import Commits
 from megatron_ntp.coordinator.halts import Halts
 from megatron_ntp.coordinator.inspection import Claim, Inspection
@@ -86,8 +87,8 @@ class Coordinator:
                 self._lose([rank], cause, began, crashed)
             case m.Orphaned(ranks):
                 self._respawn_blameless(set(ranks))
-            case m.Trouble():
-                self._on_trouble(report)
+            case m.ErrorReport():
+                self._on_error(report)
             case m.Sick(rank, cause):
                 if rank not in self.marks.drained:
                     self.drain(rank, cause)
@@ -101,6 +102,8 @@ class Coordinator:
                 self._on_claim(report)
             case m.Saved():
                 self._log("checkpoint", **asdict(report))
+            case m.Checked():
+                self._log("checked", **asdict(report))
             case m.Evaluated():
                 self._log("evaluation", **asdict(report))
             case m.StoreOpened() | m.ExitSignal():
@@ -187,6 +190,7 @@ class Coordinator:
         if ready.generation != self.generation:
             return
         self._last_ready, roster.gpus[rank] = ready, ready.gpu
+        self.marks.has_masked_tokens |= ready.has_masked_tokens
         if ready.domain:
             roster.fabrics[roster.agent_of(rank)] = ready.domain
         if rank in roster.returning:
@@ -197,28 +201,34 @@ class Coordinator:
         self.warm_ups.forget([rank])
         if isinstance(self.state, Gathering):
             self.state.waiting.discard(rank)
-            self.state.kits[rank] = ready.kit
-            if ready.kit is None:
+            self.state.retained[rank] = ready.retained_from
+            if ready.retained_from is None:
                 self._give_up_halting([rank])
-            is_most = 2 * len(self.state.waiting) < len(self.state.kits)
+            is_most = 2 * len(self.state.waiting) < len(self.state.retained)
             if self.layout is None and is_most and not self.state.has_majority:
                 self.state.has_majority = True
                 self.watchdog.starting_processes()
             self._begin_when_gathered()
 
-    def _on_trouble(self, trouble: m.Trouble) -> None:
-        rank, kind, state = trouble.rank, trouble.kind, self.state
+    def _on_error(self, report: m.ErrorReport) -> None:
+        rank, kind, state = report.rank, report.kind, self.state
+        if kind == "user" and self.layout and rank in world_of(self.layout.degraded):
+            kind = report.kind = "error"  # the healthy teams may well do without this one
         is_the_jobs_own = kind == "user" or (self.layout is None and kind != "device")
         if rank in self.roster.down:
             if rank in self.roster.returning:
-                self._log("not_returned", **self.roster.whereabouts([rank]), cause=trouble.text)
+                self._log("not_returned", **self.roster.whereabouts([rank]), cause=report.text)
             self._command(m.Evict, [rank])
             self._take_down([rank])
             self._begin_when_gathered()
+        elif is_the_jobs_own and (tried := self.marks.ladder) and not tried.rungs:
+            self._fail(tried.text, tried.details)  # there was no checkpoint to go back to
         elif is_the_jobs_own or not self.config.enabled:
-            self._fail(trouble.text, trouble.details, 2 if kind == "user" else 1)
+            self._fail(report.text, report.details, 2 if kind == "user" else 1)
+        elif kind == "process":
+            self._respawn_blameless({rank})
         elif not (isinstance(state, Gathering) and state.incident.could_have_caused(kind)):
-            self.interrupt(self.clock()).troubles.append(trouble)
+            self.interrupt(self.clock()).errors.append(report)
             if kind != "communication":  # which a shared group has, and the rank rides out
                 self._give_up_halting([rank])
             if kind == "mirror":
@@ -315,7 +325,10 @@ class Coordinator:
         if not (committed := self.commits.add_snapshots(iteration, report.count)):
             return
         untried = {*self._missing, *self.warm_ups.warming}
-        guilty = self._judge.step_counted(untried) if self._log_steps(iteration) else {}
+        guilty = {}
+        if self._log_steps(iteration):
+            guilty, running.is_recovering = self._judge.step_counted(untried), False
+            ladder.step_counted(self.marks, iteration)
         for rank, cause in guilty.items():
             self._blame(rank, cause, self.clock())
         # Every healthy rank reads this before its next snapshot, so all agree on where to pause.
@@ -343,7 +356,9 @@ class Coordinator:
     def interrupt(self, began: float) -> Incident:
         if isinstance(self.state, Running):
             self._charge_stragglers(self.state)
-            self.gather(Incident(began), may_halt=self.config.enabled)
+            incident = Incident(began, step=self.commits.logged_iteration + 1)
+            incident.in_recovery = self.state.is_recovering
+            self.gather(incident, may_halt=self.config.enabled)
         assert isinstance(self.state, Gathering)
         return self.state.incident
 
@@ -384,8 +399,8 @@ class Coordinator:
 
     def _tell_teams(self, halts: Halts, teams: Iterable[int]) -> None:
         for agent in {self.roster.agent_of(rank) for team in teams for rank in halts.teams[team]}:
-            gates = halts.gates_for(self.roster.ranks_of(agent))
-            self._send(agent, m.HaltAt(self.generation, gates))
+            safe_points = halts.safe_points_for(self.roster.ranks_of(agent))
+            self._send(agent, m.HaltAt(self.generation, safe_points))
 
     def _fail(self, cause: str, details: str = "", code: int = 1) -> None:
         self.state = Ended(code)
@@ -406,6 +421,7 @@ class Coordinator:
             return self._fail(verdict.fatal.text, verdict.fatal.details)
         for rank, cause in verdict.blamed.items():
             self._blame(rank, cause, incident.began)
+        self._take_next_rung(verdict, state)
         self._take_down(verdict.respawned)
         self._command(m.Respawn, verdict.respawned)
         self._retire_drained(self.marks.drained - self.roster.down)
@@ -417,6 +433,10 @@ class Coordinator:
         if self.topology is None:
             self.topology = self.roster.topology(self._last_ready.job, self.config)
         layout = self._best_layout()
+        is_whole = layout and layout.has_nominal_shape(self.topology)
+        if (incident.has_culprit or verdict.blamed) and self.marks.dropped and not is_whole:
+            self.marks.dropped = set()  # their ranks may make a team whole again
+            layout = self._best_layout()
         expected = verdict.respawned | self.marks.absent
         if expected and not (layout and layout.has_nominal_shape(self.topology)):
             state.waiting, self.marks.absent = expected, set()
@@ -428,14 +448,29 @@ class Coordinator:
         if layout is None:
             missing = ", ".join(map(str, sorted(self._unavailable())))
             return self._fail(f"no replica can run without ranks {missing}")
-        self._begin(self.topology, layout, self._last_ready, state.kits)
+        self._begin(self.topology, layout, self._last_ready, state.retained)
+
+    def _take_next_rung(self, verdict: Verdict, state: Gathering) -> None:
+        for team, cause in verdict.dropped.items():
+            ranks = set(world_of(team))
+            if self.warm_ups.is_only_warming_up(ranks):
+                self.marks.cold -= ranks  # it is whole, and can do without its rehearsal
+            else:
+                self.marks.dropped |= ranks
+                self._log("dropped", **self.roster.whereabouts(ranks), cause=cause)
+        if verdict.retry:
+            rung, cause = verdict.retry
+            self._log("retry", how=ladder.EXPLANATIONS[rung], cause=cause)
+            state.retained = dict.fromkeys(state.retained)
+            if rung == "checkpoint":
+                self.commits.committed = None
 
     def _can_do_without(self, state: Gathering) -> bool:
         """A rank that compiles a kernel cannot be interrupted, and need not be stuck."""
         return self.clock() > state.patient_until and state.waiting <= self.warm_ups.warming
 
     def _begin(
-        self, topology: Topology, layout: Layout, ready: m.Ready, kits: dict[int, int | None]
+        self, topology: Topology, layout: Layout, ready: m.Ready, retained: dict[int, int | None]
     ) -> None:
         roster, commits = self.roster, self.commits
         self._missing = sorted(self._unavailable())
@@ -458,10 +493,11 @@ class Coordinator:
         buddies = choose_buddies(roster.failure_domains(self.config), roster.size)
         mirror = Mirror(self.generation, layout, buddies)
         # Without a snapshot, the weights may have to come from the model's initialisation.
-        keeping = self._teams_with_kits(layout, kits) if commits.committed else []
+        keeping = self._teams_that_retain(layout, retained) if commits.committed else []
         self._kept_ranks = len(keeping) * len(world_of(layout.healthy_teams[0]))
         inspection = Inspection(self.config, self.marks, layout)
-        self.layout, self.state = layout, Running(set(layout.healthy_ranks), inspection)
+        self.state = Running(set(layout.healthy_ranks), inspection, self.layout is not None)
+        self.layout = layout
         self.layout_generation, self._began = self.generation, self.clock()
         self._layout_suits = set(self._missing)
         commits.begin_generation(mirror, owners=len(self.state.unfinished))
@@ -470,14 +506,17 @@ class Coordinator:
         resume, has_trained = commits.committed, self.marks.has_trained
         order = m.Begin(self.generation, topology, agents, mirror, resume, has_trained, keeping)
         order.warm_up_wait = self.warm_ups.wait
+        order.follows_another = self.state.is_recovering
+        order.has_masked_tokens = self.marks.has_masked_tokens
         self._send(None, order)
 
-    def _teams_with_kits(self, layout: Layout, kits: dict[int, int | None]) -> list[int]:
+    def _teams_that_retain(self, layout: Layout, retained: dict[int, int | None]) -> list[int]:
         before = set(self.layout.healthy_teams) if self.layout else set()
         return [
             number
             for number, team in enumerate(layout.healthy_teams)
-            if team in before and {kits.get(r) for r in world_of(team)} == {self.layout_generation}
+            if team in before
+            and {retained.get(r) for r in world_of(team)} == {self.layout_generation}
         ]
 
     # Membership.
@@ -485,7 +524,7 @@ class Coordinator:
     def _unavailable(self) -> set[int]:
         marks = self.marks
         benched = marks.benched | (marks.outlier.team if marks.outlier else set())
-        return self.roster.down | marks.drained | marks.too_big | benched | marks.absent
+        return self.roster.down | marks.drained | marks.dropped | benched | marks.absent
 
     def _best_layout(self) -> Layout | None:
         assert self.topology
@@ -586,6 +625,7 @@ class Coordinator:
             seconds=seconds,
             rung=rung,
             kept_ranks=kept_ranks,
+            kept_microbatches=0,  # a released field
             **asdict(restored),
         )
 

@@ -13,11 +13,11 @@ import msgspec
 from megatron_ntp.config import NtpConfig
 from megatron_ntp.console import say
 from megatron_ntp.coordinator import succession
+from megatron_ntp.coordinator.election import TICK_SECONDS, Election, Resignation
 from megatron_ntp.coordinator.machine import Coordinator
-from megatron_ntp.coordinator.office import TICK_SECONDS, Office, Resignation
 from megatron_ntp.coordinator.roster import Roster
 from megatron_ntp.events.journal import Journal
-from megatron_ntp.power.desk import PowerDesk
+from megatron_ntp.power.controller import PowerController
 from megatron_ntp.protocol import messages as m
 from megatron_ntp.protocol import token, wire
 
@@ -59,25 +59,27 @@ class _TakingOver:
 
 
 class CoordinatorServer:
-    """Acts only while it has a mandate. What agents report meanwhile waits."""
+    """Acts only while it has a lease. What agents report meanwhile waits."""
 
     def __init__(
-        self, config: NtpConfig, roster: Roster, office: Office, journal: Journal, own_port: int
+        self, config: NtpConfig, roster: Roster, election: Election, journal: Journal, own_port: int
     ) -> None:
         self._config, self._roster, self._journal = config, roster, journal
-        self._office, self._mandate, self._own_port = office, office.mandate, own_port
+        self._election, self._lease, self._own_port = election, election.lease, own_port
         self._followers: dict[int, _Follower] = {}
         self._backlog: deque[tuple[_Follower, Callable[[], None]]] = deque()
         deadline = time.monotonic() + 2 * config.hang_timeout
-        self._taking_over = _TakingOver(deadline) if self._mandate.members else None
+        self._taking_over = _TakingOver(deadline) if self._lease.members else None
         self._announced = 0, b""
         self._torch_port = wire.free_port()
         self.coordinator = Coordinator(config, roster, journal.write, self._send)
-        self._power = PowerDesk(config.power_budget, roster.agent_of, journal.write, self._send)
+        self._power = PowerController(
+            config.power_budget, roster.agent_of, journal.write, self._send
+        )
 
     @property
     def is_in_charge(self) -> bool:
-        return not self._taking_over and self._office.is_held()
+        return not self._taking_over and self._election.is_held()
 
     async def serve(self) -> None:
         """Ends with a `Resignation`, or not at all."""
@@ -90,25 +92,25 @@ class CoordinatorServer:
                 follower.dismiss(str(cause))
             raise
         finally:
-            self._office.close()
+            self._election.close()
             for follower in self._followers.values():
                 follower.writer.close()
             self._followers.clear()
 
     def _tick(self) -> None:
-        if suspended := self._office.wake():
+        if suspended := self._election.wake():
             self.coordinator.excuse(suspended)
             if self._taking_over:
                 self._taking_over.deadline += suspended
         if self._config.enabled:
             here = {follower.seat for follower in self._followers.values()}
-            for seat in self._mandate.members.keys() - here:
-                self._office.probe(seat)
+            for seat in self._lease.members.keys() - here:
+                self._election.probe(seat)
         if self._journal.has_ended:
             raise Resignation("the job has ended")
         self._advance_take_over()
         if not self._taking_over or self._taking_over.has_roll_call_ended:
-            self._office.tick()
+            self._election.tick()
         self._catch_up()
         if self.is_in_charge:
             self.coordinator.tick()
@@ -116,7 +118,7 @@ class CoordinatorServer:
             # While a large job's agents arrive, their pings fetch the list often enough.
             is_full = len(self._followers) == self._roster.size
             for follower in self._followers.values() if is_full else ():
-                if follower.revision != self._mandate.revision:
+                if follower.revision != self._lease.revision:
                     self._pong(follower, None)
             self._journal.flush()
 
@@ -168,17 +170,17 @@ class CoordinatorServer:
     def _advance_take_over(self) -> None:
         if not (state := self._taking_over):
             return
-        mandate, now = self._mandate, time.monotonic()
+        lease, now = self._lease, time.monotonic()
         if not state.has_roll_call_ended:
             here = {follower.seat for follower in self._followers.values()}
-            awaited = [seat for seat in mandate.members if mandate.is_in(seat) and seat not in here]
+            awaited = [seat for seat in lease.members if lease.is_in(seat) and seat not in here]
             if awaited and now < state.deadline:
                 return
-            mandate.give_up(awaited, now)
+            lease.give_up(awaited, now)
             state.has_roll_call_ended = True
-        if mandate.own is None or not mandate.is_in(mandate.own):
+        if lease.own is None or not lease.is_in(lease.own):
             raise Resignation(GIVEN_UP)
-        if not self._office.is_held():
+        if not self._election.is_held():
             return
         # The log says whether the job has ended. One that cannot be read is not waited for long.
         state.reads_until = state.reads_until or now + self._config.hang_timeout / 2
@@ -191,9 +193,9 @@ class CoordinatorServer:
                 self._pong(follower, None)
 
     def _learn_from(self, members: m.Members) -> None:
-        self._mandate.learn(members, time.monotonic())
+        self._lease.learn(members, time.monotonic())
         for follower in list(self._followers.values()):
-            if not self._mandate.is_in(follower.seat):
+            if not self._lease.is_in(follower.seat):
                 del self._followers[follower.agent]
                 follower.dismiss(GIVEN_UP)
 
@@ -246,24 +248,24 @@ class CoordinatorServer:
             return "the job has ended"
         if (join.agents, join.ranks_per_agent) != (size, ranks):
             return f"the job has --nnodes {size} and --nproc-per-node {ranks}"
-        if join.memory and not (self._taking_over and self._mandate.is_in(_seat_of(join))):
+        if join.memory and not (self._taking_over and self._lease.is_in(_seat_of(join))):
             return GIVEN_UP
         if agent in self._followers:
             return f"node rank {agent} is taken"
         return None
 
     def _admit(self, agent: int, join: m.Join, writer: asyncio.StreamWriter) -> _Follower:
-        mandate, members = self._mandate, None
+        lease, members = self._lease, None
         follower = self._followers[agent] = _Follower(agent, _seat_of(join), writer, join.memory)
         self._roster.addresses[agent] = join.address
         if not self._taking_over:
-            is_own = mandate.own is None and (agent, join.port) == (0, self._own_port)
+            is_own = lease.own is None and (agent, join.port) == (0, self._own_port)
             if self._config.enabled:
-                mandate.admit(follower.seat, is_own)
-            members, follower.revision = mandate.announcement(), mandate.revision
-        torch_store = mandate.term.address, self._torch_port
+                lease.admit(follower.seat, is_own)
+            members, follower.revision = lease.announcement(), lease.revision
+        torch_store = lease.term.address, self._torch_port
         follower.send(
-            wire.REPLY.encode(m.Welcome(agent, members, torch_store, mandate.term.launched))
+            wire.REPLY.encode(m.Welcome(agent, members, torch_store, lease.term.launched))
         )
         self._pong(follower, None)
         for order in [] if self._taking_over else self.coordinator.admit(agent):
@@ -271,11 +273,11 @@ class CoordinatorServer:
         return follower
 
     def _pong(self, follower: _Follower, ping: m.Ping | None) -> None:
-        now, revision, is_in_charge = time.monotonic(), self._mandate.revision, self.is_in_charge
+        now, revision, is_in_charge = time.monotonic(), self._lease.revision, self.is_in_charge
         is_stale = not ping or (ping.stamp or 0) < now - self._config.hang_timeout / 2
         if has_news := is_in_charge and follower.revision != revision:
             if self._announced[0] != revision:
-                line = wire.COORDINATOR_TO_AGENT.encode(self._mandate.announcement())
+                line = wire.COORDINATOR_TO_AGENT.encode(self._lease.announcement())
                 self._announced = revision, line
             follower.send(self._announced[1])
             follower.revision = revision
@@ -290,7 +292,7 @@ class CoordinatorServer:
             ):
                 heard = time.time()
                 if isinstance(message, m.Ping):
-                    self._mandate.hear(follower.seat, message)
+                    self._lease.hear(follower.seat, message)
                     self._pong(follower, message)
                     self._catch_up()
                 else:
@@ -300,9 +302,9 @@ class CoordinatorServer:
         if follower.is_dismissed:
             return
         self._followers.pop(follower.agent, None)
-        self._mandate.give_up([follower.seat], time.monotonic())
+        self._lease.give_up([follower.seat], time.monotonic())
         if self._config.enabled:
-            self._office.probe(follower.seat)
+            self._election.probe(follower.seat)
         lost = asyncio.Event()
 
         def lose(began: float = time.time() if reader.at_eof() else heard) -> None:

@@ -21,7 +21,8 @@ class Gathering:
     waiting: set[int]
     halts: Halts | None = None
     """While healthy teams may halt by themselves."""
-    kits: dict[int, int | None] = field(default_factory=dict)
+    retained: dict[int, int | None] = field(default_factory=dict)
+    """For each rank that is ready, the generation whose modules and groups it has retained."""
     patient_until: float = math.inf
     """Then the job goes on without the ranks that are still warming up, if it can."""
     culprit_known_at: float = math.inf
@@ -35,6 +36,8 @@ class Running:
 
     unfinished: set[int]
     inspection: Inspection
+    is_recovering: bool = False
+    """It follows another generation, and none of its steps has counted yet."""
     is_pausing: bool = False
     """The ranks have been told to wait after their next snapshot."""
 

@@ -13,6 +13,8 @@ class WarmUps:
         self.warming: set[int] = set()
         """The layout's degraded ranks that have not yet rehearsed a step."""
         self._at_full_degree: set[int] = set()
+        self._whole: set[int] = set()
+        """Those whose team lacks no rank."""
         self._deadline = math.inf
         self._first_steps: list[float] = []
 
@@ -29,10 +31,17 @@ class WarmUps:
 
     def begin(self, layout: Layout) -> None:
         self._marks.cold.difference_update(layout.healthy_ranks)
+        teams = (team for team in layout.degraded_teams if len(team) == layout.team)
+        whole = (t for t in teams if all(len(each[0]) == layout.healthy_degree for each in t))
+        self._whole = {rank for team in whole for rank in world_of(team)}
         self.warming, self._deadline = set(world_of(layout.degraded)), math.inf
         self._at_full_degree = set(
             world_of([each for each in layout.degraded if len(each[0]) == layout.healthy_degree])
         )
+
+    def is_only_warming_up(self, team: set[int]) -> bool:
+        """Whether this degraded team has all its ranks, and is set apart only for being cold."""
+        return team <= self._whole
 
     def training_began(self, without_degraded: bool, timeout: float) -> None:
         self._deadline = self._clock() + timeout

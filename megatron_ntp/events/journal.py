@@ -25,6 +25,8 @@ _ANNOUNCEMENTS = {
     "returned": "ranks {ranks} are ready to rejoin",
     "not_returned": "ranks {ranks} cannot start: {cause}",
     "replay": "replaying step {iteration} without ranks {ranks}: {cause}",
+    "dropped": "dropping the degraded team of ranks {ranks}: {cause}",
+    "retry": "trying again {how}, after {cause}",
     "slow": "ranks {ranks} have held the job up for {seconds:.1f} s",
     "power_capped": "power boost: {cause}; the batch policy takes up the slack",
     "reconfigured": "step {iteration} starts with TP degrees {tp_sizes}, state from {source}, "

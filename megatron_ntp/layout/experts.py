@@ -11,14 +11,14 @@ def experts_on(experts: int, ranks: int, rank: int) -> int:
     return stop - start
 
 
-def deal(loads: Sequence[float], ranks: int) -> list[list[int]]:
+def assign(loads: Sequence[float], ranks: int) -> list[list[int]]:
     """Each rank's experts: as many as `experts_on` says, chosen so that the loads even out."""
     hands: list[list[int]] = [[] for _ in range(ranks)]
     free = [experts_on(len(loads), ranks, rank) for rank in range(ranks)]
-    taken, undealt = [0.0] * ranks, sum(loads)
-    for dealt, expert in enumerate(sorted(range(len(loads)), key=lambda e: -loads[e])):
-        undealt -= loads[expert]
-        typical = undealt / max(len(loads) - dealt - 1, 1)
+    taken, unassigned = [0.0] * ranks, sum(loads)
+    for placed, expert in enumerate(sorted(range(len(loads)), key=lambda e: -loads[e])):
+        unassigned -= loads[expert]
+        typical = unassigned / max(len(loads) - placed - 1, 1)
         # The heaviest one left goes to the rank that looks like ending with the least.
         _, rank = min((taken[r] + typical * free[r], r) for r in range(ranks) if free[r])
         hands[rank].append(expert)

@@ -29,7 +29,7 @@ def _one_sample_fills_tiles(flags: Mapping[str, Any]) -> bool:
     return flags["seq_length"] % (ranks * fp8_alignment(flags.get("fp8_recipe", "")).needed) == 0
 
 
-def samples_to_deal(flags: Mapping[str, Any]) -> int:
+def samples_to_assign(flags: Mapping[str, Any]) -> int:
     """The parts into which a microbatch may be cut.
 
     Not where its samples share a loss that is no plain mean, or where memory is laid out for it.

@@ -47,6 +47,8 @@ class ParamInfo(NamedTuple):
     grid: Grid
     is_expert: bool = False
     """One rank of a degraded team holds it whole, and the others not at all."""
+    is_frozen: bool = False
+    """It has no gradient and no optimizer state, and its bucket exists only on paper."""
 
 
 class Route(NamedTuple):

@@ -1,16 +1,18 @@
 """Self-attention split by query heads."""
 
-import copy
 import dataclasses
 from functools import partial
 from typing import Any
 
 import torch
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.attention import SelfAttention
 from megatron.core.transformer.multi_latent_attention import MLASelfAttention
 
 from megatron_ntp import device
 from megatron_ntp.layout.split import Span, head_share
+from megatron_ntp.model.configs import local_copy
 from megatron_ntp.model.fp8 import unquantize_unless_aligned
 from megatron_ntp.model.linear import mark_share, uneven_columns, uneven_rows
 from megatron_ntp.model.padding import Padding
@@ -31,14 +33,20 @@ class UnevenSelfAttention(SelfAttention):
     """A KV head is held by every rank that needs it."""
 
     def __init__(
-        self, config: Any, submodules: Any, *, pg_collection: Any, padding: Padding, **kwargs: Any
+        self,
+        config: TransformerConfig,
+        submodules: Any,
+        *,
+        pg_collection: ProcessGroupCollection,
+        padding: Padding,
+        **kwargs: Any,
     ) -> None:
         degree, head_size = pg_collection.tp.size(), config.kv_channels
         heads = config.num_attention_heads, config.num_query_groups
         shares = [head_share(*heads, degree, rank) for rank in range(degree)]
         share = shares[pg_collection.tp.rank()]
         kv_index = share.kv_index()
-        local = copy.copy(config)
+        local = local_copy(config)
         local.num_attention_heads = share.num_queries * degree
         local.num_query_groups = len(kv_index) * degree
         outputs = [(share.queries[0] * head_size, share.queries[1] * head_size)]
@@ -85,11 +93,18 @@ class UnevenSelfAttention(SelfAttention):
 class UnevenLatentAttention(MLASelfAttention):
     """The projections down to the latents are whole on each rank, as on a healthy replica."""
 
-    def __init__(self, config: Any, *, pg_collection: Any, padding: Padding, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        config: TransformerConfig,
+        *,
+        pg_collection: ProcessGroupCollection,
+        padding: Padding,
+        **kwargs: Any,
+    ) -> None:
         degree, heads = pg_collection.tp.size(), config.num_attention_heads
         shares = [head_share(heads, heads, degree, rank) for rank in range(degree)]
         share = shares[pg_collection.tp.rank()]
-        local = copy.copy(config)
+        local = local_copy(config)
         local.num_attention_heads = local.num_query_groups = share.num_queries * degree
         # Before 0.20.1, Megatron's kernel writes past the last head unless that ends a whole block.
         local.apply_rope_fusion = config.apply_rope_fusion and share.num_queries.bit_count() == 1

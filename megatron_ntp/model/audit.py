@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import torch
 from megatron.core.models.gpt import GPTModel
 
+from megatron_ntp.compat.mcore.te_state import is_quantized
 from megatron_ntp.model.spec import SPLITTERS, Unsplittable
 
 _KNOWN_PACKAGES = ("apex", "megatron", "megatron_ntp", "torch", "transformer_engine")
@@ -47,8 +48,8 @@ def _unknown_parts(model: torch.nn.Module) -> Iterator[str]:
             continue
         if not _is_known_tensor(name):
             yield f"the tensor {name}"
-        elif not value.requires_grad:
-            yield f"the frozen parameter {name}"
+        elif is_quantized(value) and not value.requires_grad:
+            yield f"the frozen parameter {name}, which is stored in fp8,"
 
 
 def audit(model: torch.nn.Module) -> None:

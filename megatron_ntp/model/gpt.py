@@ -1,26 +1,27 @@
 """GPT at any TP degree: uneven layers, with the vocabulary and the sequence padded to fit."""
 
-import copy
 from functools import partial
 from typing import Any
 
 import torch
 from megatron.core import parallel_state
 from megatron.core.models.gpt import GPTModel
+from megatron.core.transformer import TransformerConfig
 
 from megatron_ntp import device
-from megatron_ntp.compat import features
-from megatron_ntp.compat.built_layers import limit_rotary_length
+from megatron_ntp.compat.mcore.built_layers import limit_rotary_length
+from megatron_ntp.features import table as features
 from megatron_ntp.layout import split
+from megatron_ntp.model.configs import LinkedConfigs, local_copy
 from megatron_ntp.model.linear import mark_share
 from megatron_ntp.model.moe import Loads
 from megatron_ntp.model.padding import Padding
 from megatron_ntp.model.spec import Target, uneven_spec
 
 
-def config_at_degree(config: Any, degree: int, expert_degree: int, ep: int) -> Any:
-    """A copy of the config for a smaller team, made without Megatron's divisibility checks."""
-    local = copy.copy(config)
+def config_at_degree(config: TransformerConfig, degree: int, expert_degree: int, ep: int) -> Any:
+    """A copy of the config for a smaller team."""
+    local = local_copy(config)
     local.tensor_model_parallel_size = degree
     local.expert_tensor_parallel_size, local.expert_model_parallel_size = expert_degree, ep
     local.sequence_parallel = config.sequence_parallel and degree > 1
@@ -41,15 +42,23 @@ class UnevenGPTModel(GPTModel):
     """Whether the next microbatch runs only to keep in lockstep, and must count for nothing."""
 
     def __init__(
-        self, config: Any, transformer_layer_spec: Any, vocab_size: int, *args: Any, **kwargs: Any
+        self,
+        config: TransformerConfig,
+        transformer_layer_spec: Any,
+        vocab_size: int,
+        *args: Any,
+        **kwargs: Any,
     ) -> None:
         tp_group = parallel_state.get_tensor_model_parallel_group()
         degree = tp_group.size()
-        config = config_at_degree(
+        original, config = (
             config,
-            degree,
-            parallel_state.get_expert_tensor_parallel_world_size(),
-            parallel_state.get_expert_model_parallel_world_size(),
+            config_at_degree(
+                config,
+                degree,
+                parallel_state.get_expert_tensor_parallel_world_size(),
+                parallel_state.get_expert_model_parallel_world_size(),
+            ),
         )
         config.perform_initialization = False
         features.set_degraded_options(config)
@@ -68,15 +77,28 @@ class UnevenGPTModel(GPTModel):
         for weight in (layer.weight for layer in layers if layer.weight is not None):
             mark_share(weight, [rows])
             weight.data[self._real_vocab_rows :].zero_()
-        if self.padding.extra and hasattr(self, "rotary_pos_emb"):
-            limit_rotary_length(self.rotary_pos_emb, self.tokens * config.context_parallel_size)
+        if self.post_process:
+            self.output_layer.register_forward_hook(partial(self._hide_padding, vocab_size))
+        if self.padding.parts > 1 and hasattr(self, "rotary_pos_emb"):
+            peers = config.context_parallel_size
+            limit_rotary_length(self.rotary_pos_emb, lambda: self.padding.tokens * peers)
         if config.num_moe_experts:
-            is_padding = torch.arange(self.padding.padded, device=device.current()) >= self.tokens
-            self._is_padding = is_padding[self.padding.held_by(tp_group.rank())]
             self.decoder.register_forward_pre_hook(self._hide_from_routers, with_kwargs=True)
             for layer in self.mtp.layers if self.mtp_process else ():
                 hook = partial(self._hide_from_routers, is_given=True)
                 layer.mtp_model_layer.register_forward_pre_hook(hook, with_kwargs=True)
+        self._configs = LinkedConfigs(original, self)
+
+    def _hide_padding(
+        self, vocab_size: int, layer: torch.nn.Module, inputs: object, outputs: tuple
+    ) -> tuple | None:
+        """Gathered logits lose their padding. A rank's own must stay as wide as its peers'."""
+        logits, *rest = outputs
+        if logits.size(-1) > layer.output_size_per_partition:
+            return logits[..., :vocab_size].contiguous(), *rest
+        # Its softmax is then zero, as is its gradient, so autograd need not know.
+        logits.data[..., self._real_vocab_rows :] = torch.finfo(logits.dtype).min
+        return None
 
     def _hide_from_routers(
         self, module: Any, args: Any, kwargs: dict[str, Any], is_given: bool = False
@@ -87,7 +109,10 @@ class UnevenGPTModel(GPTModel):
                 hidden = args[0] if args else kwargs["hidden_states"]
             else:
                 hidden = module.input_tensor
-            kwargs["padding_mask"] = (self._is_padding | self.is_filler).repeat(hidden.size(1), 1)
+            mine = self.padding.held_by(self.tp_group.rank() % self.padding.parts)
+            positions = torch.arange(mine.start, mine.stop, device=device.current())
+            is_hidden = positions >= (0 if self.is_filler else self.padding.tokens)
+            kwargs["padding_mask"] = is_hidden.repeat(hidden.size(1), 1)
 
     def forward(
         self,
@@ -97,6 +122,9 @@ class UnevenGPTModel(GPTModel):
         labels: torch.Tensor | None = None,
         **kwargs: Any,
     ) -> torch.Tensor:
+        self._configs.spread_changes()
+        if input_ids is not None and self.pre_process:
+            self.padding.tokens = input_ids.size(-1)
         if self.config.mtp_num_layers and labels is not None:
             kwargs["loss_mask"] = self._prediction_mask(kwargs.get("loss_mask"), labels)
         if not self.padding.extra:
@@ -105,16 +133,9 @@ class UnevenGPTModel(GPTModel):
             self.padding.add_to, (input_ids, position_ids, labels)
         )
         output = super().forward(input_ids, position_ids, *args, labels=labels, **kwargs)
-        return output[:, : self.tokens].clone() if self.post_process else output
+        return output[:, : self.padding.tokens].clone() if self.post_process else output
 
     def _prediction_mask(self, mask: torch.Tensor | None, labels: torch.Tensor) -> Any:
         """The further predictions' losses go into backward inside the model, past the script."""
         mask = torch.ones_like(labels) if mask is None else mask
         return self.padding.add_to(mask * 0 if self.is_filler else mask)
-
-    def compute_language_model_loss(
-        self, labels: torch.Tensor, logits: torch.Tensor, *args: Any, **kwargs: Any
-    ) -> Any:
-        # The padding's softmax is then zero, as is its gradient, so autograd need not know.
-        logits.data[..., self._real_vocab_rows :] = torch.finfo(logits.dtype).min
-        return super().compute_language_model_loss(labels, logits, *args, **kwargs)

@@ -9,6 +9,8 @@ from functools import partial
 from typing import Any
 
 import torch
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.multi_token_prediction import MultiTokenPredictionLayer
 from megatron.core.transformer.spec_utils import ModuleSpec
 
@@ -24,7 +26,14 @@ def _first_features(width: int, _: torch.nn.Module, args: tuple, kwargs: dict[st
 
 
 class UnevenPredictionLayer(MultiTokenPredictionLayer):
-    def __init__(self, config: Any, submodules: Any, *, pg_collection: Any, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        config: TransformerConfig,
+        submodules: Any,
+        *,
+        pg_collection: ProcessGroupCollection,
+        **kwargs: Any,
+    ) -> None:
         width, degree = config.hidden_size, pg_collection.tp.size()
         size = split.vocab_slice_size(width, degree)
         builder = ModuleSpec(uneven_columns(submodules.eh_proj), params={"spans": [(0, size)]})

@@ -5,31 +5,34 @@ rotary embeddings, packed sequences and context parallelism see only the real on
 """
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import torch
 import torch.nn.functional as F
+from megatron.core.transformer import TransformerConfig
 
-from megatron_ntp.errors import UserError
 from megatron_ntp.layout import split
 from megatron_ntp.model.fp8 import alignment
 
 
-@dataclass(frozen=True)
+@dataclass
 class Padding:
     tokens: int
-    """Along the sequence, as the script gives them to one context-parallel rank."""
-    padded: int
-    parts: int
+    """Along the sequence, as the script last gave them to one context-parallel rank."""
+    parts: int = 1
     """The number of ranks that the sequence is split over."""
+    tile: int = 1
+    """Each rank's number of tokens is a multiple of this."""
 
     @classmethod
-    def of(cls, config: Any, tokens: int) -> Self:
+    def of(cls, config: TransformerConfig, tokens: int) -> Self:
         if not config.sequence_parallel:
-            return cls(tokens, tokens, 1)
-        degree = config.tensor_model_parallel_size
-        tokens_per_gemm_tile = alignment(config).needed
-        return cls(tokens, split.padded_length(tokens, degree * tokens_per_gemm_tile), degree)
+            return cls(tokens)
+        return cls(tokens, config.tensor_model_parallel_size, alignment(config).needed)
+
+    @property
+    def padded(self) -> int:
+        return split.padded_length(self.tokens, self.parts * self.tile)
 
     @property
     def extra(self) -> int:
@@ -39,21 +42,22 @@ class Padding:
         size = self.padded // self.parts
         return slice(rank * size, (rank + 1) * size)
 
+    def real_tokens(self, rank: int) -> range:
+        """Those that a rank answers for. Without sequence parallelism the first has them all."""
+        return range(self.tokens)[self.held_by(rank)]
+
     def share_of_real_tokens(self, rank: int) -> float:
-        return len(range(self.tokens)[self.held_by(rank)]) / self.tokens
+        return len(self.real_tokens(rank)) / self.tokens
 
     def add_to(self, batch: torch.Tensor | None) -> torch.Tensor | None:
-        if batch is not None and batch.size(-1) != self.tokens:
-            raise UserError(
-                f"the script gave the model {batch.size(-1)} tokens where its flags make "
-                f"{self.tokens}; with sequence parallelism NTP needs that one length"
-            )
         return None if batch is None else F.pad(batch, (0, self.extra))
 
     def remove(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor[: self.tokens] if self.extra else tensor
 
     def restore_before(self, layer: torch.nn.Module) -> None:
-        if self.extra:
-            rows = 0, 0, 0, 0, 0, self.extra
-            layer.register_forward_pre_hook(lambda _, inputs: F.pad(inputs[0], rows))
+        def restore(_: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> torch.Tensor | None:
+            return F.pad(inputs[0], (0, 0, 0, 0, 0, self.extra)) if self.extra else None
+
+        if self.parts > 1:
+            layer.register_forward_pre_hook(restore)

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from megatron.core import tensor_parallel
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.transformer import TransformerConfig
 
 from megatron_ntp import device
 
@@ -18,7 +20,7 @@ class DuplicatedLinear(torch.nn.Linear):
     """Each TP rank has the whole weight, and applies it to its own tokens."""
 
     def __init__(
-        self, inputs: int, outputs: int, *, config: Any, init_method: Any, **_: Any
+        self, inputs: int, outputs: int, *, config: TransformerConfig, init_method: Any, **_: Any
     ) -> None:
         super().__init__(inputs, outputs, False, device.current(), config.params_dtype)
         if config.perform_initialization:
@@ -41,7 +43,12 @@ class PortableAttention(torch.nn.Module):
     """Causal attention."""
 
     def __init__(
-        self, config: Any, *, pg_collection: Any, softmax_scale: float | None = None, **_: Any
+        self,
+        config: TransformerConfig,
+        *,
+        pg_collection: ProcessGroupCollection,
+        softmax_scale: float | None = None,
+        **_: Any,
     ) -> None:
         super().__init__()
         self._config, self._cp_group, self._scale = config, pg_collection.cp, softmax_scale

@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.spec_utils import ModuleSpec
+from torch.distributed import ProcessGroup
 
 from megatron_ntp.errors import UserError
 from megatron_ntp.layout.split import ffn_span
@@ -22,8 +24,8 @@ from megatron_ntp.model.padding import Padding
 class Target:
     """The rank that a spec is split for."""
 
-    config: Any
-    tp_group: Any
+    config: TransformerConfig
+    tp_group: ProcessGroup
     padding: Padding
     loads: Loads
 

@@ -1,1 +1,1 @@
-"""Power boosting. The coordinator's desk decides on limits, and each agent's guardian sets them."""
+"""Power boosting. The coordinator decides on limits, and each agent's guardian sets them."""

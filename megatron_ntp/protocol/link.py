@@ -11,6 +11,7 @@ from megatron_ntp.protocol.messages import (
     AgentToRank,
     Begin,
     Commit,
+    DumpStacks,
     Exit,
     HaltAt,
     Hello,
@@ -18,14 +19,13 @@ from megatron_ntp.protocol.messages import (
     RankToAgent,
     Stop,
     StoreOpened,
-    Testify,
     Warm,
 )
 
 
 class Link:
-    def __init__(self, path: str, rank: int, testify: Callable[[], None]) -> None:
-        self.rank, self._testify = rank, testify
+    def __init__(self, path: str, rank: int, dump_stacks: Callable[[], None]) -> None:
+        self.rank, self._dump_stacks = rank, dump_stacks
         self.on_stop: Callable[[], None] = lambda: None
         """Called from the link's thread with each piece of news of a generation's end."""
         self._latest: dict[type, Any] = {}
@@ -70,8 +70,8 @@ class Link:
     def _listen(self) -> None:
         try:
             for message in map(wire.AGENT_TO_RANK.decode, self._socket.makefile("rb")):
-                if isinstance(message, Testify):
-                    self._testify()
+                if isinstance(message, DumpStacks):
+                    self._dump_stacks()
                 with self._changed:
                     self._latest[type(message)] = message
                     self._changed.notify_all()

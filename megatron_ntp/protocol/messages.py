@@ -13,7 +13,7 @@ from megatron_ntp.layout.job import JobSpec
 from megatron_ntp.layout.mirror import Key, Mirror
 from megatron_ntp.layout.placement import Topology
 
-VERSION = 2
+VERSION = 3
 """Raise it with any change to this file that another release could misread."""
 
 
@@ -32,7 +32,7 @@ type Seat = tuple[str, int]
 
 
 class Term(NamedTuple):
-    """One coordinator's time in office, and where it listens."""
+    """One coordinator's time in charge, and where it listens."""
 
     number: int
     address: str
@@ -81,6 +81,19 @@ class Outlier(Struct):
     """The step's, over all replicas."""
 
 
+type Rung = Literal["rebuild", "drop", "respawn", "checkpoint"]
+
+
+class Ladder(Struct):
+    """What is left to try against an error on healthy ranks that may be NTP's own."""
+
+    step: int
+    """The first that did not count. Once it does, the error is behind the job."""
+    rungs: list[Rung]
+    text: str
+    details: str
+
+
 class Marks(Struct):
     """What the coordinator has decided and nobody else could tell a successor. Agents keep it."""
 
@@ -90,8 +103,11 @@ class Marks(Struct):
     """Ranks that are to leave at a step boundary, or have left."""
     newcomers: set[int] = set()
     """Ranks that have returned, until a step counts that they took part in."""
-    too_big: set[int] = set()
-    """Ranks of degraded teams that ran out of memory. They sit out until some rank returns."""
+    dropped: set[int] = set()
+    """Ranks of degraded teams that have failed. They sit out until some rank returns."""
+    ladder: Ladder | None = None
+    has_masked_tokens: bool = False
+    """Whether any rank has seen a microbatch in which some tokens count for nothing."""
     suspects: set[int] = set()
     """Ranks that computed a NaN in the step that is being replayed."""
     benched: set[int] = set()
@@ -131,7 +147,6 @@ class Restored(Struct):
     bytes_moved: int
     phases: dict[str, float] = {}
     """Seconds, from the generation's beginning."""
-    kept_microbatches: int = 0
 
 
 class Reading(Struct, array_like=True):
@@ -172,12 +187,13 @@ class Ready(Message):
     collective_timeout: float
     gpu: str | None
     domain: str | None
-    kit: int | None = None
+    retained_from: int | None = None
     """The generation whose modules and team's groups it still has."""
+    has_masked_tokens: bool = False
 
 
 class Halting(Message):
-    """The rank has heard of the stop for this generation, with so many gates behind it."""
+    """The rank has heard of the stop for this generation, with so many safe points passed."""
 
     rank: int
     generation: int
@@ -191,12 +207,15 @@ class Warm(Message):
     generation: int
 
 
-type TroubleKind = Literal["user", "mirror", "memory", "device", "nan", "communication", "error"]
+type ErrorKind = Literal[
+    "user", "mirror", "memory", "device", "nan", "communication", "repeat", "process", "error"
+]
+"""After "repeat" the step is simply run again. After "process" the rank needs a new process."""
 
 
-class Trouble(Message):
+class ErrorReport(Message):
     rank: int
-    kind: TroubleKind
+    kind: ErrorKind
     text: str
     details: str = ""
 
@@ -265,6 +284,13 @@ class Evaluated(Message):
     iteration: int
     loss: float | None
     seconds: float
+
+
+class Checked(Message):
+    """A degraded team has agreed with a healthy one."""
+
+    ranks: list[int]
+    tolerance_used: float
 
 
 class Finished(Message):
@@ -345,13 +371,13 @@ class Stop(Message):
 
     generation: int
     may_halt: bool = False
-    """Healthy teams may halt at a gate. Otherwise every rank aborts at once."""
+    """Healthy teams may halt at a safe point. Otherwise every rank aborts at once."""
 
 
 class HaltAt(Message):
     generation: int
-    gates: dict[int, int | None]
-    """For an agent's teams, how many gates to pass. None has the team abort."""
+    safe_points: dict[int, int | None]
+    """For an agent's teams, how many safe points to pass. None has the team abort."""
 
 
 class Begin(Message):
@@ -362,9 +388,11 @@ class Begin(Message):
     resume: Mirror | None
     has_trained: bool
     keeping: list[int] = []
-    """The teams that go on with their kits."""
+    """The teams that go on with their retained state."""
     warm_up_wait: float = 0.0
     """How long the healthy teams, once they are set up, wait for the degraded ones."""
+    follows_another: bool = False
+    has_masked_tokens: bool = False
 
 
 class Commit(Message):
@@ -378,7 +406,7 @@ class Commit(Message):
     scalars: dict[str, float] = {}
     """Goodput, for TensorBoard and W&B."""
     admits: bool = False
-    """The degraded teams are warm, and join at the first step that is not yet dealt."""
+    """The degraded teams are warm, and join at the first step that is not yet assigned."""
     timed: tuple[int, int] = (0, 0)
     """The range of steps in which ranks measure how long they wait for each other."""
 
@@ -422,7 +450,7 @@ class Pong(Message):
     stamp: float
     """By the coordinator's clock."""
     answers: float | None = None
-    """When the `Ping` was sent, if the coordinator has a mandate."""
+    """When the `Ping` was sent, if the coordinator has a lease."""
     is_urgent: bool = False
 
 
@@ -477,7 +505,7 @@ class Join(Message):
 class Welcome(Message):
     agent: int
     members: Members | None
-    """None until a successor has a mandate."""
+    """None until a successor has a lease."""
     torch_store: tuple[str, int]
     launched: float
 
@@ -499,7 +527,7 @@ class Answer(Message):
 # Between an agent and its helper processes.
 
 
-class Testify(Message):
+class DumpStacks(Message):
     """The rank is about to be ended, and is to leave what it can for its post-mortem."""
 
 
@@ -569,14 +597,16 @@ class Denied(Message):
 # Who sends what.
 
 type StepReport = StepStarted | StepEnded | Measured | Mirrored | Saved | Evaluated | Finished
-type RankReport = Ready | Halting | Warm | Trouble | Sick | StoreOpened | MayPublish | StepReport
+type RankReport = (
+    Ready | Halting | Warm | Checked | ErrorReport | Sick | StoreOpened | MayPublish | StepReport
+)
 type Report = RankReport | Started | Died | Orphaned | ExitSignal | Terminate
 type PassedOn = Warm | StoreOpened | MayPublish | ExitSignal
 type Announcement = Stop | HaltAt | Begin | Commit | Exit | PassedOn
 type Order = Announcement | Evict | Respawn | Retire | Remember
 
 type RankToAgent = RankReport | Hello | VisibleGpus | DrillFired | Silent
-type AgentToRank = Announcement | Testify
+type AgentToRank = Announcement | DumpStacks
 type AgentToCoordinator = Report | PowerReport | Ping
 type Instruction = Order | Limits
 type CoordinatorToAgent = Instruction | Pong | Members | Dismissed

@@ -4,13 +4,17 @@ Its DDP only accumulates. Where that would reduce a finished gradient, the gradi
 ready, and a round is weighed and sent once all its gradients are.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+from megatron.core.utils import unwrap_model
+from torch.distributed import ProcessGroup
 
-from megatron_ntp.compat import ddp
+from megatron_ntp.compat.mcore import ddp
 from megatron_ntp.layout.shards import ParamInfo, StageShards
+from megatron_ntp.layout.transfers import Box
+from megatron_ntp.reshard.figures import Figure, Table
 from megatron_ntp.reshard.group import (
     ROUNDS_IN_FLIGHT,
     DegradedRank,
@@ -25,38 +29,29 @@ class DegradedEnd(ReshardGroup):
 
     def __init__(
         self,
-        group: Any,
-        chunks: Sequence[Any],
+        group: ProcessGroup,
+        chunks: ddp.Chunks,
         shards: StageShards,
         tp_rank: int,
         degree: int,
         may_hook: bool,
     ) -> None:
         self._me = DegradedRank(tp_rank, degree, shares_of(chunks))
-        self._parameters_unpacked = 0
-        self.gradient_weight = 1.0
         super().__init__(group, chunks, shards, may_hook)
+        self._parameters_unpacked = len(self._parameter_rounds)
         largest = max(r.nbytes for r in self._parameter_rounds + self._gradient_rounds)
-        slots = [staging_memory(largest) for _ in self._gradient_rounds[:ROUNDS_IN_FLIGHT]]
+        slots = [staging_memory(largest) for _ in self._parameter_rounds[:ROUNDS_IN_FLIGHT]]
         for rounds in (self._parameter_rounds, self._gradient_rounds):
             for index, round_ in enumerate(rounds):
                 round_.stage_in(slots[index % ROUNDS_IN_FLIGHT])
-        ddp.stop_gathering_parameters(chunks)
         ddp.instead_of_reducing(chunks, self.gradients_ready)
 
-    def _pieces(self, info: ParamInfo, gradients: bool) -> Iterable[tuple[int, Any]]:
+    def _pieces(self, info: ParamInfo, gradients: bool) -> Iterable[tuple[int, Box]]:
         for route in self._routes(info, gradients, self._me):
             yield info.grid.group_rank(route.owner), route.degraded
 
-    def await_step(self) -> tuple[int, int, float]:
-        """The next step's iteration, microbatches over all replicas, and loss scale."""
-        self._group.broadcast([self._header]).wait()
-        iteration, microbatches, loss_scale = self._step_numbers.tolist()
-        if self._expert_biases:
-            torch._foreach_copy_(self._expert_biases, self._biases_in_header)
-        self._parameters_unpacked = 0
-        self._begin_step()
-        return int(iteration), int(microbatches), loss_scale
+    def _restart_parameters(self) -> None:
+        self._parameters_posted = self._parameters_unpacked = 0
 
     def _need_parameters(self, last_round: int, *hook_arguments: Any) -> None:
         rounds = self._parameter_rounds
@@ -76,10 +71,13 @@ class DegradedEnd(ReshardGroup):
             self._gradient_rounds[index - ROUNDS_IN_FLIGHT].wait()
         self._gradient_rounds[index].send(self.gradient_weight)
 
-    def finish_gradients(self) -> None:
-        """After the step's last backward pass: send all that is left, and wait for it to go."""
+    def finish_backward(self, figures: list[Figure], finalize: Callable[[], None]) -> None:
         ddp.check_gradients(self._chunks)
         self.gradients_ready()
         for round_ in self._gradient_rounds:
             round_.wait()
-        self._check_balance()
+        self._combine(self.news.receive(), figures)
+
+    def _reduce_table(self, table: Table, reduce: Callable[[torch.Tensor], object]) -> None:
+        table.fill(unwrap_model(self._chunks[0]).padding.share_of_real_tokens(self._me.tp_rank))
+        reduce(table.values)

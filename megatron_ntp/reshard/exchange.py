@@ -1,11 +1,13 @@
 """Packs views of many tensors into one message for each peer, and unpacks them."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.distributed import ProcessGroup, Work
 
-from megatron_ntp.compat import groups
+from megatron_ntp.compat.comm import groups
 from megatron_ntp.reshard.shards import bit_sum
 
 
@@ -13,7 +15,7 @@ class Exchange:
     """One rank's side of one round, in which it only sends or only receives."""
 
     def __init__(
-        self, group: Any, views: dict[int, list[torch.Tensor]], dtype: torch.dtype
+        self, group: ProcessGroup, views: dict[int, list[torch.Tensor]], dtype: torch.dtype
     ) -> None:
         """`dtype` is the messages'."""
         self._group = group
@@ -21,7 +23,7 @@ class Exchange:
         self._views = [views[peer] for peer in self.peers]
         self._counts = [sum(part.numel() for part in parts) for parts in self._views]
         self._dtype = dtype
-        self._works: list[Any] = []
+        self._works: list[Work] = []
         self.nbytes = sum(self._counts) * dtype.itemsize
 
     def stage_in(self, memory: torch.Tensor) -> None:
@@ -40,6 +42,7 @@ class Exchange:
         self._calls = list(calls.values())
 
     def send(self, scale: float = 1.0) -> None:
+        self.wait()
         for own, staged in self._calls:
             torch._foreach_copy_(staged, own)
         if scale != 1.0:
@@ -49,14 +52,14 @@ class Exchange:
     def receive(self) -> None:
         self._works = groups.post(self._group, sends={}, receives=self._messages)
 
-    def checksum(self) -> Any:
+    def checksum(self) -> torch.Tensor | int:
         return sum(bit_sum(view.to(self._dtype)) for views in self._views for view in views)
 
     def wait(self) -> None:
         while self._works:
             self._works.pop().wait()
 
-    def unpack(self, operation: Any) -> None:
+    def unpack(self, operation: Callable[[list[torch.Tensor], list[torch.Tensor]], object]) -> None:
         self.wait()
         for own, staged in self._calls:
             operation(own, staged)

@@ -4,15 +4,16 @@ The degraded ranks' gradients arrive while DDP reduces the healthy ranks' own. E
 only the elements that its optimizer owns, and adds them to `main_grad` after that reduction.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from megatron_ntp.compat import ddp, te_state
+from megatron_ntp.compat.mcore import ddp, te_state
 from megatron_ntp.layout.shards import ParamInfo, StageShards
 from megatron_ntp.layout.transfers import Box
+from megatron_ntp.reshard.figures import Contents, Figure, Table, contents
 from megatron_ntp.reshard.group import (
     ROUNDS_IN_FLIGHT,
     DegradedRank,
@@ -27,20 +28,21 @@ class HealthyEnd(ReshardGroup):
 
     def __init__(
         self,
-        group: Any,
-        chunks: Sequence[Any],
+        group: dist.ProcessGroup,
+        chunks: ddp.Chunks,
         shards: StageShards,
         degraded: list[DegradedRank],
         may_hook: bool,
     ) -> None:
         self._degraded = degraded
+        self._figures: tuple[list[Contents], list[Figure]] = [], []
         super().__init__(group, chunks, shards, may_hook)
         for round_ in self._parameter_rounds + self._gradient_rounds:
             round_.stage_in(staging_memory(round_.nbytes))
         ddp.after_starting_each_reduction(chunks, self.gradients_ready)
         ddp.after_all_reductions(chunks, self._add_degraded_gradients)
 
-    def _pieces(self, info: ParamInfo, gradients: bool) -> Iterable[tuple[int, Any]]:
+    def _pieces(self, info: ParamInfo, gradients: bool) -> Iterable[tuple[int, Box]]:
         me = info.grid.owner_at(self._group.rank())
         if me and me.replica in self._shards.owning_replicas(info):
             for peer, degraded in enumerate(self._degraded, self._shards.group_size):
@@ -61,14 +63,6 @@ class HealthyEnd(ReshardGroup):
         start, _ = self._shards.window(info, me.replica)
         return view_of(param.main_param.data, box._replace(offset=box.offset - start))
 
-    def begin_step(self, iteration: int, microbatches: int, loss_scale: torch.Tensor) -> None:
-        numbers = self._step_numbers
-        numbers[0], numbers[1], numbers[2:] = iteration, microbatches, loss_scale
-        if self._expert_biases:
-            torch._foreach_copy_(self._biases_in_header, self._expert_biases)
-        self._header_sent = self._group.broadcast([self._header])
-        self._begin_step()
-
     def _need_parameters(self, last_round: int, *hook_arguments: Any) -> None:
         # In step with this rank's own forward: a send that waits for its peer holds up the GPU.
         for round_ in self._parameter_rounds[
@@ -80,14 +74,26 @@ class HealthyEnd(ReshardGroup):
     def _post_gradients(self, index: int) -> None:
         self._gradient_rounds[index].receive()
 
-    def _add_degraded_gradients(self) -> None:
+    def finish_backward(self, figures: list[Figure], finalize: Callable[[], None]) -> None:
         self.gradients_ready()
-        self._header_sent.wait()
+        # A layer may log a new figure at any time, so each step has a list of its own.
+        listed = [contents(figures, of_largest) for of_largest in (False, True)]
+        self.news.send(lambda: listed)
+        self._figures = listed, figures
+        finalize()
+
+    def _reduce_table(self, table: Table, reduce: Callable[[torch.Tensor], object]) -> None:
+        reduce(table.values)
+        if self._group.rank() < self._chunks[0].tp_group.size():
+            table.add_to_figures(is_first_rank=self._group.rank() == 0)
+
+    def _add_degraded_gradients(self) -> None:
+        """Within `finalize`: after DDP's reduction, and before anything uses a figure."""
         for round_ in self._parameter_rounds:
             round_.wait()
         for round_ in self._gradient_rounds:
             round_.unpack(torch._foreach_add_)
-        self._check_balance()
+        self._combine(*self._figures)
         if not self._chunks[0].ddp_config.use_distributed_optimizer:
             self._share_owned_parts()
 

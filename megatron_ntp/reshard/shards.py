@@ -1,15 +1,19 @@
 """Reads the layout of a stage's parameters out of Megatron's DDP."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from megatron.core import parallel_state
+from megatron.core.transformer import TransformerConfig
 from megatron.core.utils import unwrap_model
 
-from megatron_ntp.compat import ddp, te_state
+from megatron_ntp.compat.mcore import ddp, te_state
+from megatron_ntp.compat.mcore.ddp import Chunks
 from megatron_ntp.layout.shards import Grid, ParamInfo, StageShards
+from megatron_ntp.layout.split import Span
 from megatron_ntp.layout.transfers import Box
 
 # Experts as separate modules, and as the numbered weights of a grouped GEMM.
@@ -29,13 +33,19 @@ def _global_name(model: torch.nn.Module, name: str) -> str:
     return name
 
 
-def named_parameters(chunks: Sequence[Any]) -> dict[str, Any]:
+def named_parameters(chunks: Chunks) -> dict[str, Any]:
     """In forward order, under names that are the same on healthy and degraded ranks."""
     return {
         f"{index}.{_global_name(model, name)}": param
         for index, model in enumerate(map(unwrap_model, chunks))
         for name, param in model.named_parameters()
     }
+
+
+def frozen_parameters(chunks: Chunks) -> dict[str, torch.nn.Parameter]:
+    """Those that were frozen before the model was put in DDP. Any others still have gradients."""
+    in_ddp = {param for bucket, _ in ddp.buckets(chunks) for param in bucket.params}
+    return {name: param for name, param in named_parameters(chunks).items() if param not in in_ddp}
 
 
 def stands_for(name: str) -> str:
@@ -56,7 +66,7 @@ def bit_sum(tensor: torch.Tensor) -> torch.Tensor:
     return stored.view(words).sum(dtype=torch.int64)
 
 
-def _is_summed_over_tp(name: str, param: Any, config: Any) -> bool:
+def _is_summed_over_tp(name: str, param: Any, config: TransformerConfig) -> bool:
     """Whether `finalize_model_grads` will add this gradient up over the TP group."""
     return bool(
         (config.sequence_parallel and getattr(param, "sequence_parallel", False))
@@ -65,7 +75,7 @@ def _is_summed_over_tp(name: str, param: Any, config: Any) -> bool:
     )
 
 
-def _split(name: str, param: Any, config: Any) -> tuple[int | None, int]:
+def _split(name: str, param: Any, config: TransformerConfig) -> tuple[int | None, int]:
     """The dimension that TP splits, and the number of blocks that it splits one by one."""
     if not _EXPERT.fullmatch(name):
         if getattr(param, "tensor_model_parallel", False):
@@ -77,7 +87,7 @@ def _split(name: str, param: Any, config: Any) -> tuple[int | None, int]:
     return 1 if name.endswith("weight") else None, 1
 
 
-def _holders(name: str, config: Any, group_size: int) -> Iterator[tuple[str, Grid]]:
+def _holders(name: str, config: TransformerConfig, group_size: int) -> Iterator[tuple[str, Grid]]:
     """The parameters that lie where this rank has `name`: other ranks have other experts there."""
     if not (expert := _EXPERT.fullmatch(name)):
         tp_ranks = parallel_state.get_tensor_model_parallel_world_size()
@@ -94,7 +104,18 @@ def _holders(name: str, config: Any, group_size: int) -> Iterator[tuple[str, Gri
         )
 
 
-def describe(chunks: Sequence[Any]) -> StageShards:
+def _buckets_on_paper(chunks: Chunks) -> list[tuple[int, dict[Any, Span]]]:
+    """For the frozen parameters, so that they too have owners among the healthy replicas."""
+    places: dict[object, dict[Any, Span]] = defaultdict(dict)
+    sizes: Counter[object] = Counter()
+    for name, param in frozen_parameters(chunks).items():
+        kind = param.dtype, bool(_EXPERT.fullmatch(name))
+        places[kind][param] = sizes[kind], sizes[kind] + param.numel()
+        sizes[kind] += param.numel()
+    return [(sizes[kind], places[kind]) for kind in places]
+
+
+def describe(chunks: Chunks) -> StageShards:
     names = {param: name for name, param in named_parameters(chunks).items()}
     position = {param: index for index, param in enumerate(names)}
     group_size, config = chunks[0].tp_group.size() * chunks[0].dp_cp_group.size(), chunks[0].config
@@ -102,9 +123,10 @@ def describe(chunks: Sequence[Any]) -> StageShards:
         (bucket for bucket, _ in ddp.buckets(chunks)),
         key=lambda b: -min(position[p] for p in b.params),
     )
-    params = []
-    for index, bucket in enumerate(in_backward_order):
-        for param, flat in sorted(bucket.param_to_index.items(), key=lambda item: item[1]):
+    trained = [(bucket.grad_data.numel(), bucket.param_to_index) for bucket in in_backward_order]
+    buckets, params = trained + _buckets_on_paper(chunks), []
+    for index, (_, places) in enumerate(buckets):
+        for param, flat in sorted(places.items(), key=lambda item: item[1]):
             dim, stride = _split(names[param], param, config)
             rows, columns = param.size(0), param.numel() // param.size(0)
             summed = _is_summed_over_tp(names[param], param, config)
@@ -114,9 +136,6 @@ def describe(chunks: Sequence[Any]) -> StageShards:
                     rows * (tp_ranks if dim == 0 else 1),
                     columns * (tp_ranks if dim == 1 else 1),
                 )
-                params.append(
-                    ParamInfo(name, shape, dim, stride, summed, index, flat, grid, is_expert)
-                )
-    return StageShards(
-        group_size, [bucket.grad_data.numel() for bucket in in_backward_order], params
-    )
+                kind = is_expert, index >= len(trained)
+                params.append(ParamInfo(name, shape, dim, stride, summed, index, flat, grid, *kind))
+    return StageShards(group_size, [size for size, _ in buckets], params)

@@ -33,11 +33,6 @@ def _available() -> float:
     return min(psutil.virtual_memory().available, _cgroup_limit())
 
 
-def can_spare(nbytes: int) -> bool:
-    """For the length of a recovery, in which the mirror grows too."""
-    return nbytes < _available() / 4
-
-
 def require(needed: int, allowed_gib: float | None) -> None:
     available = _available()
     if allowed_gib is not None:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from megatron_ntp.compat.optimizer import Slot
+from megatron_ntp.compat.mcore.optimizer import Slot
 from megatron_ntp.errors import UserError
 
 WEIGHTS = ""

@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 
+from megatron_ntp import values
 from megatron_ntp.layout.mirror import Mirror
 from megatron_ntp.layout.shards import StageShards
 from megatron_ntp.reshard.shards import view_of
 from megatron_ntp.snapshots import manifest, snapshot
-from megatron_ntp.snapshots.snapshot import BLOCK_BYTES, CHECKSUM_BYTES, PREFIX
+from megatron_ntp.snapshots.snapshot import BLOCK_BYTES, CHECKSUM_BYTES, OFFSETS, PREFIX
 from megatron_ntp.snapshots.state import TrainingState
 from megatron_ntp.snapshots.store import Key, MirrorClient, MirrorError
 
@@ -30,9 +31,9 @@ class _Copy:
         size, crc = PREFIX.unpack(store.read(key, 0, PREFIX.size))
         if zlib.crc32(text := store.read(key, PREFIX.size, size)) != crc or not size:
             raise MirrorError("its header is damaged")
-        header = json.loads(text)
-        self.numbers, self._offsets = header["numbers"], snapshot.Offsets(*header["offsets"])
-        if self.numbers["progress"]["iteration"] != iteration:
+        self._offsets = snapshot.Offsets(*OFFSETS.unpack_from(text))
+        self.numbers = values.loads(text[OFFSETS.size :])
+        if self.numbers["iteration"] != iteration:
             raise MirrorError("it is of another step")
 
     def _fetch(self, offset: int, size: int) -> torch.Tensor:
@@ -42,7 +43,7 @@ class _Copy:
         first, skipped = divmod(offset - self._offsets.body, BLOCK_BYTES)
         count = -(-(skipped + size) // BLOCK_BYTES)
         blocks = self._fetch(offset - skipped, BLOCK_BYTES * count)
-        sums = self._fetch(snapshot.HEADER_BYTES + CHECKSUM_BYTES * first, CHECKSUM_BYTES * count)
+        sums = self._fetch(self._offsets.checksums + CHECKSUM_BYTES * first, CHECKSUM_BYTES * count)
         if not torch.equal(snapshot.checksums(blocks), sums.view(torch.int64)):
             raise MirrorError("a checksum does not match")
         return blocks[skipped : skipped + size]
@@ -99,9 +100,15 @@ class SnapshotReader:
                 problems.append(f"on node {agent}, {error}")
         raise MirrorError(f"no copy of rank {rank}'s snapshot is sound: {'; '.join(problems)}")
 
-    def restore(self, state: TrainingState, shards: StageShards, group_rank: int) -> dict[str, Any]:
-        """Returns the snapshot's numbers, having loaded those that belong to the optimizer."""
-        nearest = group_rank % len(self._writers)
+    def restore(
+        self, state: TrainingState, shards: StageShards, rank: int, group_rank: int
+    ) -> dict[str, Any]:
+        """Returns a snapshot's numbers, having loaded those that belong to the optimizer.
+
+        They are this rank's own if it took one, and else those of a rank in its place.
+        """
+        is_writer = rank in self._writers
+        nearest = self._writers.index(rank) if is_writer else group_rank % len(self._writers)
         old, numbers = self._read(nearest, lambda copy: (copy.shards(), copy.numbers))
         if state.buffers:
             saved = self._read(nearest, _Copy.buffers).split([len(b) for b in state.buffers])

@@ -6,7 +6,7 @@ Each linear layer has one entry, whatever its split; a layer's experts share the
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -14,7 +14,8 @@ from megatron.core.fp8_utils import get_fp8_recipe
 from megatron.core.utils import unwrap_model
 
 from megatron_ntp import device
-from megatron_ntp.compat import te_state
+from megatron_ntp.compat.mcore import te_state
+from megatron_ntp.compat.mcore.ddp import Chunks
 from megatron_ntp.layout.shards import StageShards
 
 # What TE quantizes for each matrix product: input, weight and output; then their two gradients.
@@ -29,7 +30,7 @@ def _entry(name: str) -> str:
 class Fp8Scales:
     """In `table`, the larger of two values is the safe one. Zero means that nothing is known."""
 
-    def __init__(self, chunks: Sequence[Any], shards: StageShards) -> None:
+    def __init__(self, chunks: Chunks, shards: StageShards) -> None:
         self._config = chunks[0].config
         weights = (p.name for p in shards.params if re.search(r"\.linear_\w+\.weight$", p.name))
         self._names = sorted({_entry(name).removesuffix(".weight") for name in weights})
@@ -58,12 +59,8 @@ class Fp8Scales:
             if states := self._states(name, direction):
                 yield rows, states
 
-    def _gradient_factor(self, microbatches: int) -> int:
-        """Megatron divides the loss by a replica's microbatches, and those vary with the deal."""
-        return 1 if self._config.calculate_per_token_loss else microbatches
-
-    def capture(self, microbatches: int) -> None:
-        """Fill the table from layers that last ran in a step of so many microbatches."""
+    def capture(self) -> None:
+        """Fill the table from the layers."""
         for direction, tensors in _TENSORS.items():
             rows = self._rows(direction)
             rows[:, :-1], rows[:, -1] = 0, torch.inf
@@ -79,18 +76,16 @@ class Fp8Scales:
             if targets:
                 torch._foreach_copy_(targets, sources)
             rows[:, -1].reciprocal_()
-        self._parts["scaling_bwd"].mul_(self._gradient_factor(microbatches))
 
-    def apply(self, microbatches: int) -> None:
-        """Give the table's scales to layers that will run in steps of so many microbatches."""
+    def apply(self) -> None:
+        """Give the table's scales to the layers."""
         if self.table.any():
             recipe = get_fp8_recipe(self._config)
             for layer in (layer for name in self._names for layer in self._layers[name]):
                 te_state.prepare_scales(layer, recipe)
         for direction, tensors in _TENSORS.items():
-            factor = self._gradient_factor(microbatches) if direction == "scaling_bwd" else 1
             for entry, states in self._each_known(direction):
                 for state in states:
-                    rows = entry.repeat(1, len(state.scale) // tensors) / factor
+                    rows = entry.repeat(1, len(state.scale) // tensors)
                     state.amax_history.copy_(rows[:-1])
                     state.scale.copy_(torch.where(rows[-1] > 0, 1 / rows[-1], 1.0))

@@ -1,9 +1,9 @@
 """Copies a healthy rank's shard of the training state to the mirror, beside the next step.
 
-A snapshot is a header, a checksum for each block of the body, and the body. The header is JSON,
-after its size and CRC. The body is the stage's layout and the index of the owned tensors, both in
-JSON, then the buffers, and those tensors. It never leaves memory, so the format may change between
-releases.
+A snapshot is a header, a checksum for each block of the body, and the body. The header is plain
+values, after their size and CRC. The body is the stage's layout and the index of the owned tensors,
+both in JSON, then the buffers, and those tensors. It never leaves memory, so the format may change
+between releases.
 
 The body moves in chunks. One thread copies them from the device, and never waits for the network.
 Another sums each chunk that has arrived and sends it to the buddy. In both copies the header is
@@ -22,16 +22,17 @@ from typing import Any, NamedTuple
 
 import torch
 
-from megatron_ntp import device
+from megatron_ntp import device, values
 from megatron_ntp.layout.shards import StageShards
 from megatron_ntp.snapshots.manifest import dtype_name
 from megatron_ntp.snapshots.state import TrainingState
 from megatron_ntp.snapshots.store import Key, MirrorClient
 
 PREFIX = struct.Struct("<II")
-HEADER_BYTES = 2**16
-"""Room for the changed settings of several hundred of an optimizer's groups."""
+OFFSETS = struct.Struct("<5Q")
 BLOCK_BYTES = 4096
+USUAL_HEADER_BYTES = 4 * BLOCK_BYTES
+"""A larger header gets twice the room that it needs, as it may be growing."""
 CHECKSUM_BYTES = 8
 MIN_CHUNK_BYTES = 4 * 2**20
 MAX_CHUNKS = 64
@@ -39,8 +40,9 @@ MAX_CHUNKS = 64
 
 
 class Offsets(NamedTuple):
-    """Where each part of a snapshot begins. The checksums begin at `HEADER_BYTES`."""
+    """Where each part of a snapshot begins, after its header."""
 
+    checksums: int
     body: int
     index_: int
     buffers: int
@@ -71,7 +73,7 @@ def _owned_tensors(
     tensors, index, offset = [], {}, 0
     for param, (start, stop) in shards.owned_by(group_rank):
         held = state.held[param.name]
-        assert not state.is_sharded or held.window == (start, stop), param.name
+        assert held.window[0] <= start and stop <= held.window[1], param.name
         parts = [t[start - held.window[0] : stop - held.window[0]] for t in held.tensors.values()]
         dtypes = {key: dtype_name(tensor) for key, tensor in held.tensors.items()}
         index[param.name] = Stored(offset, stop - start, dtypes)
@@ -97,7 +99,9 @@ def _chunks(buffers: list[torch.Tensor], owned: list[torch.Tensor]) -> list[list
 class _Contents:
     """What a snapshot of the state has, for as long as the optimizer keeps its tensors."""
 
-    def __init__(self, state: TrainingState, shards: StageShards, group_rank: int) -> None:
+    def __init__(
+        self, state: TrainingState, shards: StageShards, group_rank: int, header_bytes: int
+    ) -> None:
         self.held = state.held
         owned, stored = _owned_tensors(state, shards, group_rank)
         self.sources = _chunks(state.buffers, owned)
@@ -105,9 +109,11 @@ class _Contents:
         owned_bytes = sum(tensor.nbytes for tensor in owned)
         all_bytes = owned_bytes + sum(tensor.nbytes for tensor in state.buffers)
         blocks = _blocks(len(layout) + len(index) + all_bytes)
-        body = HEADER_BYTES + BLOCK_BYTES * _blocks(CHECKSUM_BYTES * blocks)
+        body = header_bytes + BLOCK_BYTES * _blocks(CHECKSUM_BYTES * blocks)
         self.nbytes = end = body + BLOCK_BYTES * blocks
-        self.offsets = Offsets(body, body + len(layout), end - all_bytes, end - owned_bytes)
+        self.offsets = Offsets(
+            header_bytes, body, body + len(layout), end - all_bytes, end - owned_bytes
+        )
         self.text = (layout + index).ljust(self.offsets.buffers - body)
 
 
@@ -129,7 +135,7 @@ class _Slot:
         """Yields each run of blocks once it is copied and summed, and then all before the body."""
         body, end = self.offsets.body, self.offsets.buffers
         blocks = self.pinned[body:].view(-1, BLOCK_BYTES)
-        sums = self.pinned[HEADER_BYTES:body].view(torch.int64)
+        sums = self.pinned[self.offsets.checksums : body].view(torch.int64)
         first = 0
         for copy, nbytes in zip(copies, self._chunk_bytes, strict=True):
             copy.result()
@@ -166,11 +172,11 @@ class Snapshots:
     ) -> None:
         """`stores` are this agent's store, then the buddy's if there is one."""
         self._state, self._describe = state, partial(_Contents, state, shards, group_rank)
-        self._contents = self._describe()
+        self._contents = self._describe(USUAL_HEADER_BYTES)
         self._key, self._device = key, device.current()
         self._store, self._buddy = stores[0], stores[1] if stores[1:] else None
         self._slots: dict[int, Future[_Slot]] = {}
-        self._texts: dict[int, bytes] = {}
+        self._shapes: dict[int, tuple[Offsets, bytes]] = {}
         # Only the copier uses the connection to this agent's store, and only the sender the other.
         self._copier = ThreadPoolExecutor(1, "ntp-mirror-copy")
         self._sender = ThreadPoolExecutor(1, "ntp-mirror-send")
@@ -192,20 +198,22 @@ class Snapshots:
     def _allocate(self, key: Key) -> None:
         contents, old = self._contents, self._slots.get(key.slot)
         self._slots[key.slot] = self._copier.submit(self._new_slot, key, contents, old)
-        self._texts[key.slot] = contents.text
+        self._shapes[key.slot] = contents.offsets, contents.text
         if self._buddy:  # if this fails, the write tries again
             self._sender.submit(self._buddy.reserve, key, contents.nbytes)
 
     def start(self, numbers: dict[str, Any], done: Callable[[BaseException | None], None]) -> None:
         """Begin a snapshot. `done` is called once both copies exist, or with the error."""
-        if self._state.held is not self._contents.held:
-            self._contents = self._describe()
+        written, room = values.dumps(numbers), self._contents.offsets.checksums
+        needed = PREFIX.size + OFFSETS.size + len(written)
+        if needed > room or self._state.held is not self._contents.held:
+            room = room if needed <= room else BLOCK_BYTES * _blocks(2 * needed)
+            self._contents = self._describe(room)
         contents = self._contents
-        header = json.dumps({"numbers": numbers, "offsets": contents.offsets}).encode()
-        assert PREFIX.size + len(header) <= HEADER_BYTES
+        header = OFFSETS.pack(*contents.offsets) + written
         key, self._key = self._key, self._key._replace(slot=1 - self._key.slot)
         # Only now is a slot of another shape given up: until now it had a snapshot in use.
-        if self._texts.get(key.slot) != contents.text:
+        if self._shapes.get(key.slot) != (contents.offsets, contents.text):
             self._allocate(key)
         slot = self._slots[key.slot]
         self._copies = [

@@ -6,14 +6,17 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+from megatron.core.optimizer import MegatronOptimizer
+from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 
 from megatron_ntp import device
-from megatron_ntp.compat import ddp, routers
-from megatron_ntp.compat import optimizer as optimizers
+from megatron_ntp.compat.mcore import ddp, routers
+from megatron_ntp.compat.mcore import optimizer as optimizers
+from megatron_ntp.compat.mcore.ddp import Chunks
 from megatron_ntp.layout.split import Span
-from megatron_ntp.reshard.shards import bit_sum, named_parameters
+from megatron_ntp.reshard.shards import bit_sum, frozen_parameters, named_parameters
 from megatron_ntp.snapshots import manifest
-from megatron_ntp.snapshots.settings import GroupSettings
+from megatron_ntp.snapshots.settings import OptimizerSettings
 
 _VETTINGS = 3
 """Snapshots before which all scalars are read: on a GPU each takes a synchronisation."""
@@ -28,19 +31,27 @@ class Held(NamedTuple):
 
 class TrainingState:
     def __init__(
-        self, chunks: Sequence[Any], optimizer: Any, scheduler: Any, settings: GroupSettings
+        self,
+        chunks: Chunks,
+        optimizer: MegatronOptimizer,
+        scheduler: OptimizerParamScheduler,
+        settings: OptimizerSettings,
     ) -> None:
         self._chunks, self._scheduler, self._settings = chunks, scheduler, settings
         chain = optimizers.parts(optimizer)
         self._optimizers = [each for each in chain if each.optimizer is not None]
         self._scalers = [s for each in chain if (s := getattr(each, "grad_scaler", None))]
-        self.is_sharded = chunks[0].ddp_config.use_distributed_optimizer
+        settings.follow_groups()
+        self._is_sharded = chunks[0].ddp_config.use_distributed_optimizer
         self.slots: dict[str, optimizers.Slot] = {}
         for each in self._optimizers:
             optimizers.create_known_state(each)  # so that the first snapshot has its final size
             self.slots |= optimizers.slots(each, named_parameters(chunks))
+        for name, param in frozen_parameters(chunks).items():
+            self.slots[name] = optimizers.Slot((0, param.numel()), param, {})
         self._kinds = {optimizers.kind_of(each) for each in self._optimizers}
         self.buffers = routers.expert_biases(chunks)
+        self.has_expert_biases = bool(self.buffers)
         self.held: dict[str, Held] = {}
         self._addresses: list[int] | None = None
         self._vettings = 0
@@ -87,7 +98,8 @@ class TrainingState:
     def load_numbers(self, of_ranks: Sequence[dict[str, Any]]) -> None:
         """Nothing is kept by a group's number, as experts change groups with the layout."""
         numbers = of_ranks[0]
-        self._settings.apply({k: v for each in of_ranks for k, v in each["settings"].items()})
+        settings = (each["settings"] for each in reversed(of_ranks))
+        self._settings.apply({name: changes for each in settings for name, changes in each.items()})
         for kind in self._kinds:
             # Fused Adam does not count steps in a group of which a rank has no parameters.
             updates = max(each["updates"].get(kind, 0) for each in of_ranks)
@@ -108,7 +120,7 @@ class TrainingState:
         """Derive the model's parameters from the fp32 weights, and check that replicas agree."""
         for each in self._optimizers:
             optimizers.copy_main_params_to_model(each)
-        if self.is_sharded:
+        if self._is_sharded:
             for chunk in self._chunks:
                 chunk.start_param_sync(force_sync=True)
         sums: dict[Any, list[torch.Tensor]] = defaultdict(list)

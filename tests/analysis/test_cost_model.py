@@ -108,7 +108,7 @@ def test_experts_cost_time_when_active_and_memory_when_held(llama):
     assert dense.gpu_memory_bytes < spread.gpu_memory_bytes < top2.gpu_memory_bytes
 
 
-def test_a_huge_job_is_dealt_as_a_smaller_one_of_its_proportions(llama):
+def test_a_huge_job_is_assigned_as_a_smaller_one_of_its_proportions(llama):
     def slowdown(dp):
         job = Job.from_flags(llama | {"global_batch_size": 16 * dp}, 32 * dp)
         cost = CostModel(job, load_hardware("h100"))

@@ -28,7 +28,7 @@ def abort_and_look(what):
     import torch.distributed as dist
     from transformer_engine.pytorch.distributed import activation_recompute_forward
 
-    from megatron_ntp.compat import te_state
+    from megatron_ntp.compat.mcore import te_state
 
     dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
     is_left = half_a_step(dist.new_group())

@@ -39,15 +39,17 @@ def main():
     import torch.distributed as dist
     from megatron.training import async_utils, checkpointing
 
-    from megatron_ntp.compat import async_saves, patches
-    from megatron_ntp.rank.healthy import HealthyRole
+    from megatron_ntp.compat import patches
+    from megatron_ntp.compat.megatron_lm import async_saves, offers
 
-    patches.install()
+    offers.install()
+    from megatron_ntp.trainers.megatron_lm.healthy_loop import HealthyLoop
+
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     for name in ("plain", "caching"):
         async_utils._async_calls_queue = core.AsyncCallsQueue(persistent=True, cpu_shm_mode=True)
         preload = partial(copy_to_host, Handle(name))
-        with patches.handled_by(object.__new__(HealthyRole)):
+        with patches.handled_by(object.__new__(HealthyLoop)):
             request = core.AsyncRequest(write_forever, (0, None, None), [], preload_fn=preload)
             checkpointing.schedule_async_save(request)
         if name == "caching":  # as NVRx's writer notes it

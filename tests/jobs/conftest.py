@@ -17,6 +17,9 @@ def jobs(tmp_path, stock_runs, text):
     numbers = itertools.count()
     with Launcher(lambda: tmp_path / f"job{next(numbers)}", stock_runs, text) as launcher:
         yield launcher
+    # No honest team fails its check, and no test passes only because the ladder hid an error.
+    for job in () if launcher.expects_drops else launcher.started:
+        assert not job.events("dropped") + job.events("retry")
 
 
 @pytest.fixture(scope="session")

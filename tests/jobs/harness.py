@@ -23,6 +23,7 @@ QUICK = f"--ntp-hang-timeout {20 if has_real_gpu() else 2}"
 # So that a job's layouts do not depend on how busy the machine is.
 PATIENT = "--ntp-warm-up-wait 120"
 
+_PLANTED_FLAWS = {"flaw", "faults", "restore_fails", "skip", "wrong"}
 _NO_BEARING_ON_THE_CURVE = re.compile(r"--exit-signal-handler|--num-workers \d+")
 _DEPENDS_ON_REPLICAS = re.compile("dropout|bf16|fp16|decrease-batch-size|cyclic")
 _DEPENDS_ON_MICROBATCHES = re.compile("experts|mask|batch-size-schedule|--eval-|mtp")
@@ -71,6 +72,7 @@ class Launcher(ExitStack):
     def __init__(self, new_directory, stock_runs, data=MOCK_DATA):
         super().__init__()
         self._new_directory, self._stock_runs, self._data = new_directory, stock_runs, data
+        self.started, self.expects_drops = [], False
 
     def start(
         self,
@@ -108,7 +110,9 @@ class Launcher(ExitStack):
             kind, stand_ins = Job, gpu_environment() if spec.on_gpu else {}
             paths = [each["PYTHONPATH"] for each in (env, stand_ins) if "PYTHONPATH" in each]
             env = stand_ins | env | ({"PYTHONPATH": os.pathsep.join(paths)} if paths else {})
+        self.expects_drops |= bool(probe and probe.keys() & _PLANTED_FLAWS)
         job = kind(directory, " ".join(words), ranks=ranks, launch=launch, env=env, **more)
+        self.started.append(job)
         return self.enter_context(job)
 
     def run(self, spec, flags="", **options):
@@ -134,6 +138,11 @@ def stop(job, spec):
 def slow(*values, **options):
     """Parameters that only `make test-all` runs."""
     return pytest.param(*values, marks=pytest.mark.slow, **options)
+
+
+def quick(*values, **options):
+    """Parameters that `make test` runs too."""
+    return pytest.param(*values, marks=pytest.mark.quick, **options)
 
 
 def other_release(name):

@@ -108,7 +108,7 @@ def _ranks(row):
 
 
 def spec_of(row):
-    """Three replicas, so that the two that stay whole are dealt unequal shares."""
+    """Three replicas, so that the two that stay whole are assigned unequal shares."""
     flags = " ".join(names[name] for names, name in zip(CHOICES.values(), row, strict=True))
     batch = "--global-batch-size " + ("12" if "interleaved" in row else "6")
     groups, pp = 3 * (1 + ("CP" in row)), 1 + ("flat" not in row)

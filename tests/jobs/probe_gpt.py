@@ -23,8 +23,9 @@ from megatron.training import get_args
 from megatron.training.global_vars import get_run_config, get_train_state
 from torch.utils.weak import WeakIdKeyDictionary
 
+from megatron_ntp.engine.trial import Trials
 from megatron_ntp.layout.shards import StageShards
-from megatron_ntp.rank import pretrain_gpt
+from megatron_ntp.trainers.megatron_lm import pretrain_gpt
 
 PROBE = json.loads(os.environ["PROBE"])
 DIRECTORY = Path(PROBE["directory"])
@@ -179,26 +180,6 @@ def compile_new_shape(seconds):
     COMPILED.add(degree)
 
 
-def meet_in_second_microbatch(model, victim, step, stale=None):
-    """The victim dies once each first stage is there. Those go on when they have heard of it."""
-    from megatron_ntp.compat.groups import is_cut
-
-    if get_train_state().iteration + 1 != step or (DIRECTORY / "struck-meeting").exists():
-        return
-    model.passes = getattr(model, "passes", 0) + 1
-    if model.passes != 2 or not unwrap_model(model).pre_process:
-        return
-    (DIRECTORY / f"met-{RANK}").touch()
-    while not is_cut():
-        stage = torch.distributed.get_world_size() // get_args().pipeline_model_parallel_size
-        is_committed = f'"iteration": {step - 1},' in (DIRECTORY / "events.jsonl").read_text()
-        if victim == RANK and is_committed and len([*DIRECTORY.glob("met-*")]) == stage:
-            strike("meeting", "kill")
-        time.sleep(0.01)
-    if stale == RANK:
-        next(model.parameters()).data += 1
-
-
 def record_state():
     """Every plain value in the variables of Megatron's loop, and in the objects that it keeps."""
     frame = sys._getframe()
@@ -262,21 +243,31 @@ def slow_down_saves(seconds):
     sys.addaudithook(on_open)
 
 
+def plain_forward_step(data_iterator, model, **planning):
+    output, loss_func = pretrain_gpt.forward_step(data_iterator, model, **planning)
+    if PROBE.get("masks"):  # by the tokens themselves, as the goldfish loss does
+        loss_func = partial(loss_func.func, loss_func.args[0] * (output.detach() < 5.6))
+    return output, loss_func
+
+
 def forward_step(data_iterator, model, **planning):
     step = get_train_state().iteration + 1
     if (duration := DIRECTORY / "exit-after-seconds").exists():  # the flag takes whole minutes
         get_run_config().train.exit_duration_in_mins = float(duration.read_text()) / 60
+    if "compile_seconds" in PROBE:
+        compile_new_shape(PROBE["compile_seconds"])
     world = NUMBERS.setdefault(torch.distributed.group.WORLD, time.time_ns())
+    if PROBE.get("hook") and getattr(model, "hooked_in", None) != world:
+        model.hooked_in = world  # it would halve the output twice, if it were added twice
+        unwrap_model(model).decoder.register_forward_hook(lambda _, inputs, output: output / 2)
+    if Trials.is_running:
+        return plain_forward_step(data_iterator, model, **planning)
     if getattr(model, "probed_in", None) != world:
         model.probed_in = world
         if PROBE.get("identities"):
             record_identities(unwrap_model(model))
         if PROBE.get("features"):
             record_speed_features(unwrap_model(model), bool(planning))
-        if "compile_seconds" in PROBE:
-            compile_new_shape(PROBE["compile_seconds"])
-        if PROBE.get("hook"):  # which would halve the output twice, if it were added twice
-            unwrap_model(model).decoder.register_forward_hook(lambda _, inputs, output: output / 2)
         if PROBE.get("resources"):
             record_resources()
         if PROBE.get("experts") and (loads := getattr(unwrap_model(model), "expert_loads", None)):
@@ -310,18 +301,14 @@ def forward_step(data_iterator, model, **planning):
     if (slow := PROBE.get("slow")) and slow["rank"] == RANK and step >= slow["from"]:
         (burn if slow.get("burns") else time.sleep)(slow["seconds"])
     burn(PROBE.get("burn", {}).get(str(RANK), 0))
-    if "meet" in PROBE:
-        meet_in_second_microbatch(model, **PROBE["meet"])
     if PROBE.get("dies_before_mlp") == [RANK, step]:
         mlp = unwrap_model(model).decoder.layers[0].mlp
         mlp.register_forward_pre_hook(lambda *_: time.sleep(0.5) or strike("mlp", "kill"))
     outcome = misbehave(step)
-    forward = measured_forward if PROBE.get("activations") else pretrain_gpt.forward_step
+    forward = measured_forward if PROBE.get("activations") else plain_forward_step
     output, loss_func = forward(data_iterator, model, **planning)
     if PROBE.get("samples") and model.training:
         hook.remove()
-    if PROBE.get("masks"):  # by the tokens themselves, as the goldfish loss does
-        loss_func = partial(loss_func.func, loss_func.args[0] * (output.detach() < 5.6))
     if (wrong := PROBE.get("wrong")) and wrong["rank"] == RANK and step >= wrong["from"]:
         output = go_wrong(model, output, wrong["in"], wrong["factor"])
     if outcome == "nan":
@@ -345,6 +332,47 @@ def sabotage_gradient(name, times):
     StageShards.gradient_tp_ranks, StageShards.routes = wrong_tp_ranks, wrong_routes
 
 
+def plant_flaw(output=None, gradient=None, factor=1, rows_missing=0, raises=None, **when):
+    """In a degraded team's model alone."""
+    from megatron_ntp.layout import split
+    from megatron_ntp.model.gpt import UnevenGPTModel
+
+    build, vocab_span = UnevenGPTModel.__init__, split.vocab_span
+
+    def scaled(tensor):
+        return tensor * (
+            float(factor) if get_train_state().iteration + 1 >= when.get("from", 0) else 1
+        )
+
+    def build_flawed(self, *args, **kwargs):
+        build(self, *args, **kwargs)
+        if raises:
+            raise ZeroDivisionError(raises)
+        if output:
+            self.get_submodule(output).register_forward_hook(
+                lambda *call: (scaled(call[2][0]), call[2][1])
+            )
+        if gradient and self.pre_process:
+            self.get_parameter(gradient).register_hook(scaled)
+
+    UnevenGPTModel.__init__ = build_flawed
+    split.vocab_span = lambda vocab, *place: vocab_span(vocab - rows_missing, *place)
+
+
+def fail_restores(rank=RANK, times=1000):
+    from megatron_ntp.snapshots.restore import SnapshotReader
+
+    restore, failures = SnapshotReader.restore, []
+
+    def fail_or_restore(*args):
+        if rank == RANK and len(failures) < times:
+            failures.append(None)
+            raise KeyError("a bug in the restore")
+        return restore(*args)
+
+    SnapshotReader.restore = fail_or_restore
+
+
 def slow_down_datasets(seconds):
     build = GPTDataset.__init__
 
@@ -364,7 +392,7 @@ def slow_down_datasets(seconds):
 
 def slow_down_the_mirror():
     """A second copy is sent only when the next snapshot has been kept waiting for it."""
-    from megatron_ntp.rank.generation import Generation
+    from megatron_ntp.engine.generation import Generation
     from megatron_ntp.snapshots.store import MirrorClient
 
     write, wait, is_awaited = MirrorClient.write, Generation.wait_for_commit, threading.Event()
@@ -473,6 +501,18 @@ def strike_in_save(kind, step):
 for place, rank, *details in PROBE.get("strikes", []):
     if rank == RANK:
         {"rendezvous": strike_in_rendezvous, "save": strike_in_save}[place](*details)
+if "flaw" in PROBE:
+    plant_flaw(**PROBE["flaw"])
+if "restore_fails" in PROBE:
+    fail_restores(**PROBE["restore_fails"])
+if PROBE.get("clean_up_fails") == RANK:
+    from megatron_ntp.compat.mcore import ddp
+
+    ddp.dismantle = lambda chunks: 1 / 0
+if "check_interval" in PROBE:
+    from megatron_ntp.engine import role
+
+    role.steps_between_checks = lambda *args: PROBE["check_interval"]
 if "spike" in PROBE:
     plant_spike(*PROBE["spike"])
 if "save_seconds" in PROBE:

@@ -7,7 +7,7 @@ from megatron.training import get_args, pretrain
 from megatron.training.argument_utils import pretrain_cfg_container_from_args
 from megatron.training.arguments import core_transformer_config_from_args, parse_and_validate_args
 
-from megatron_ntp.rank.pretrain_gpt import build_datasets, forward_step
+from megatron_ntp.trainers.megatron_lm.pretrain_gpt import build_datasets, forward_step
 
 
 def model_provider(config=None, **place):

@@ -14,7 +14,7 @@ import pytest
 
 # Those that take a job through a fault.
 _TOPICS = (
-    "architectures carried_state checkpoints cuda_graphs deals experts faults features "
+    "architectures assignment carried_state checkpoints cuda_graphs experts faults features "
     "long_context operators_flags optimizers pairs speed_flags transformer_engine wrong_and_slow"
 )
 

@@ -5,8 +5,8 @@ import pytest
 from features import GQA, LLAMA
 from harness import Spec, assert_same_curve, column, slow
 from jobs import OVERLAPPED
-from test_experts import LATENT, SP, logged, moe
-from test_features import largest_gap, regrow_and_resume, survive
+from test_experts import LATENT, SP, assert_same_logged_losses, moe
+from test_features import regrow_and_resume, survive
 
 ONE_LAYER = Spec(2, 3, 0, f"{LLAMA} {SP} --num-layers 1", on_gpu=True)
 CLIPPED = "--bf16 --qk-clip --qk-clip-threshold 0.3 --qk-clip-alpha 0.4 --log-max-attention-logit"
@@ -54,13 +54,36 @@ def test_routing_that_depends_on_a_ranks_tokens_is_stocks_at_tp3(jobs, flags):
     assert_same_curve(survive(jobs, spec), jobs.stock(spec))
 
 
+GLOBALLY = "--moe-router-load-balancing-type global_aux_loss"
+BALANCED = EXPERTS.but(
+    "--expert-model-parallel-size 2 --global-batch-size 24 --moe-aux-loss-coeff 1", tp=2, dp=3
+)
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        BALANCED,
+        slow(BALANCED.but("--num-layers 2 --calculate-per-token-loss", pp=2)),
+        slow(EXPERTS.but("--moe-aux-loss-coeff 1 --global-batch-size 12")),
+    ],
+    ids=["three replicas", "pipelines", "padded"],
+)
+def test_global_balancing_is_stocks(jobs, spec):
+    spec = spec.but(GLOBALLY)
+    job, stock = survive(jobs, spec), jobs.stock(spec, probe={})
+    assert_same_curve(job, stock)
+    assert_same_logged_losses(job, stock)
+
+
 @pytest.mark.slow
-def test_global_balancing_is_nearer_to_stocks_than_balancing_each_microbatch_is(jobs):
-    flags = "--expert-model-parallel-size 2 --global-batch-size 24 --moe-aux-loss-coeff 1"
-    spec = EXPERTS.but(flags, tp=2, dp=3, steps=8)
-    globally = spec.but("--moe-router-load-balancing-type global_aux_loss")
-    job, stock = survive(jobs, globally), jobs.stock(globally, probe={})
-    by_microbatch = jobs.stock(spec.but("--moe-aux-loss-coeff 0.3333"))  # as strong, at DP3
-    assert 0 < largest_gap(job, stock) < largest_gap(by_microbatch, stock) / 2
-    name = "global_load_balancing_loss"
-    assert logged(job, name) == pytest.approx(logged(stock, name), rel=0.03)
+def test_with_other_batches_than_stocks_global_balancing_is_estimated(jobs):
+    """Stock runs the smaller batch on as many replicas, so that each weighs its loss alike."""
+    spec = BALANCED.but(f"{GLOBALLY} --micro-batch-size 1 --lr-decay-style constant", steps=8)
+    flags = "--global-batch-size 18 --ntp-failed-ranks 1 --ntp-batch-policy shrink"
+    job = jobs.run(spec, flags)
+    assert set(column(job, "samples")) == {15}
+    stock = jobs.stock(
+        spec.but("--global-batch-size 15 --train-iters 10 --exit-interval 8"), probe={}
+    )
+    assert column(job, "loss") == pytest.approx(column(stock, "loss"), abs=0.1)

@@ -24,8 +24,8 @@ def graphs_and_microbatches(job, rank, step):
     [(BY_TE, 2), (BY_MEGATRON, 1), slow(BY_TE, 1), slow(BY_MEGATRON, 2)],
     ids=["TE's, PP2", "Megatron's", "TE's", "Megatron's, PP2"],
 )
-def test_graphs_are_captured_anew_for_each_deal(jobs, flags, pp):
-    """The degraded replica joins late, so the healthy ones are dealt 3, then 3 or 2 of 6."""
+def test_graphs_are_captured_anew_for_each_assignment(jobs, flags, pp):
+    """The degraded replica joins late, so the healthy ones are assigned 3, then 3 or 2 of 6."""
     # In a pipeline, Megatron's own graphs fail on rotary angles that microbatches share.
     positions = "--position-embedding-type learned_absolute" * (BY_MEGATRON in flags and pp > 1)
     eager = THREE_REPLICAS.but(f"--bf16 --te-rng-tracker {positions}", pp=pp).open_ended()

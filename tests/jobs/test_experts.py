@@ -52,7 +52,7 @@ def logged(job, name):
 
 
 def assert_same_logged_losses(job, stock):
-    names = re.findall(r"(\w+_loss): ", stock.stdout)
+    names = re.findall(r"\| (\w+[_ ]loss): ", stock.stdout)
     assert names
     for name in set(names):
         assert logged(job, name) == pytest.approx(logged(stock, name), rel=1e-3)
@@ -154,7 +154,7 @@ def test_bf16_is_as_close_as_another_tp_degree(jobs, text):
     assert largest_gap(survive(jobs, spec), jobs.stock(spec)) <= 2 * rounding
 
 
-def test_a_degraded_replica_deals_experts_by_the_load_that_healthy_ones_measured(jobs, text):
+def test_a_degraded_replica_places_experts_by_the_load_that_healthy_ones_measured(jobs, text):
     spec = moe(1, 8, "--train-iters 3").but(data=text)
     job = jobs.run(spec, "--ntp-inject-fault 1@3", probe={"experts": True})
     records = [record for record in probed(job, "experts") if record["layer"] == 1]

@@ -168,9 +168,7 @@ def test_drain_and_restore_repeat_no_step(jobs):
     same_steps = stop(job, spec)
     assert layouts(job)[:3] == [[4, 4], [3, 4], [2, 4]] and layouts(job)[-1] == [4, 4]
     assert not blamed(job)
-    # Each step's four microbatches ran once. A degraded replica also rehearses one.
-    expected = Counter(dict.fromkeys(column(job, "iteration"), 4))
-    expected.update(e["iteration"] for e in job.events("reconfigured") if e["tp_sizes"] != [4, 4])
+    expected = Counter(dict.fromkeys(column(job, "iteration"), 4))  # each microbatch once
     assert Counter(r["step"] for r in probed(job, "step") if r["rank"] in (0, 4)) == expected
     assert_same_curve(job, jobs.stock(same_steps))
     assert "is not running" in job.command("drain", "--rank", 1).stderr
@@ -255,25 +253,20 @@ def test_a_rank_without_tp_peers_is_blamed_for_its_first_nan(jobs):
 
 
 def test_a_degraded_replica_that_runs_out_of_memory_is_dropped(jobs):
-    too_big = {"do": "memory", "ranks": "degraded", "step": 3}
-    job = jobs.run(TP2, "--ntp-inject-fault 1@3", probe={"faults": [too_big]})
+    short_of_memory = {"do": "memory", "ranks": "degraded", "step": 3}
+    job = jobs.run(TP2, "--ntp-inject-fault 1@3", probe={"faults": [short_of_memory]})
     assert layouts(job) == [[2, 2, 2], [0, 2, 2]]
     assert blamed(job) == [1]
     assert_same_curve(job, jobs.stock(TP2))
 
 
-@pytest.mark.parametrize(
-    ("skip", "message"),
-    [
-        ("gather", "parameters differ"),
-        ("pull", "parameters are not the"),
-    ],
-)
-def test_parameters_that_a_restore_left_stale_are_caught(jobs, skip, message):
-    job = jobs.start(TP2, "--ntp-inject-fault 1@3", probe={"skip": skip})
-    assert job.wait() == [1]
-    assert message in job.stderr.splitlines()[-1]
-    assert column(job, "iteration") == [1, 2]
+def test_a_degraded_replica_whose_parameters_arrive_wrong_is_dropped(jobs):
+    job = jobs.run(TP2, "--ntp-inject-fault 1@3", probe={"skip": "pull"})
+    assert column(job, "cause", "dropped") == [
+        "Mismatch: its parameters are not the healthy ranks'"
+    ]
+    assert layouts(job) == [[2, 2, 2], [0, 2, 2]]
+    assert_same_curve(job, jobs.stock(TP2))
 
 
 def test_a_slow_mirror_is_named_once_whichever_rank_is_first(jobs):

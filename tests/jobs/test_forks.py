@@ -22,12 +22,15 @@ from harness import (
     other_release,
 )
 from jobs import MOCK_DATA, OVERLAPPED, TINY_GPT
-from megatron_ntp.compat import dataset_helpers, offers, patches
+from megatron_ntp.compat import lookup
+from megatron_ntp.compat.mcore import dataset_helpers
+from megatron_ntp.compat.mcore import needs as core_needs
+from megatron_ntp.compat.megatron_lm import needs, offers
 from megatron_ntp.errors import UserError
 from test_experts import DEEPSEEK, moe
 from test_features import survive
 
-PACKAGE = Path(offers.__file__).parents[1]
+PACKAGE = Path(lookup.__file__).parents[1]
 INSTALLED = Path(sysconfig.get_path("purelib"), "megatron")
 SMALL = Spec(tp=2, dp=2, steps=8, flags=OVERLAPPED)
 
@@ -39,7 +42,7 @@ def fork(directory, additions):
         with open(directory / "megatron" / name, "a") as file:
             file.write(f"\n{lines}\n")
     script = directory / "train.py"
-    script.write_text("from megatron_ntp.rank.pretrain_gpt import main\nmain()\n")
+    script.write_text("from megatron_ntp.trainers.megatron_lm.pretrain_gpt import main\nmain()\n")
     return str(script)
 
 
@@ -85,6 +88,15 @@ def test_all_that_a_fork_lacks_is_named_at_start_up(jobs, tmp_path):
     assert "Traceback" not in job.stderr and not job.events("step")
 
 
+def test_an_option_that_a_fork_has_renamed_is_named_at_start_up(jobs, tmp_path):
+    script = fork(tmp_path, {})
+    config = tmp_path / "megatron/training/config/training_config.py"
+    config.write_text(config.read_text().replace("async_ckpt_use_cpu_shm", "async_ckpt_in_shm"))
+    job = jobs.start(SMALL.but(script=script))
+    assert job.wait() == [2]
+    assert "the option checkpoint.async_ckpt_use_cpu_shm" in job.stderr.splitlines()[-1]
+
+
 def test_a_tested_number_on_other_code_is_untested(tmp_path, monkeypatch):
     assert offers.untested_notice() is None
     fork(tmp_path, {"training/training.py": "# a change"})
@@ -100,7 +112,7 @@ def imported_from_megatron(path):
     for node in nodes:
         if isinstance(node, ast.ImportFrom) and node.module.partition(".")[0] == "megatron":
             for alias in node.names:
-                if isinstance(getattr(offers.find(node.module), alias.name, os), type(os)):
+                if isinstance(getattr(lookup.find(node.module), alias.name, os), type(os)):
                     modules[alias.asname or alias.name] = f"{node.module}.{alias.name}"
                 else:
                     yield node.module, alias.name
@@ -110,12 +122,12 @@ def imported_from_megatron(path):
 
 
 def test_start_up_looks_for_every_name_that_the_package_takes_from_megatron():
-    checked = set(patches._places_to_patch())
-    for table in (offers.NEEDED, patches._needed_to_start_again()):
+    checked = set(offers.places_to_patch())
+    for table in (needs.NAMES, core_needs.NAMES, offers.needed_to_start_again()):
         checked |= {(path, name) for path, names in table.items() for name in names.split()}
     checked |= {tuple(path.split(":")) for path, _ in checked if ":" in path}
     # These two are for scripts, and the names below are used only where they have been found.
-    files = [p for p in PACKAGE.rglob("*.py") if p.stem not in ("pretrain_gpt", "old_names")]
+    files = [p for p in PACKAGE.rglob("*.py") if p.stem not in ("pretrain_gpt", "script_names")]
     conditional = {
         "StepBatchsizeNumMicroBatchesCalculator",
         "get_train_state",
@@ -127,7 +139,7 @@ def test_start_up_looks_for_every_name_that_the_package_takes_from_megatron():
     used = {place for path in files for place in imported_from_megatron(path)}
     assert ("megatron.training.initialize", "_set_random_seed") in used
     unchecked = {place for place in used - checked if place[1] not in conditional}
-    assert not unchecked, f"add these to offers.NEEDED: {sorted(unchecked)}"
+    assert not unchecked, f"add these to NAMES in a needs.py: {sorted(unchecked)}"
 
 
 @pytest.fixture
@@ -200,9 +212,8 @@ def test_a_checkout_counts_a_batch_that_shrinks(jobs, checkout):
     spec = Spec(2, 2, 0, "--train-samples 160 --global-batch-size 16", script=checkout)
     flags = "--ntp-batch-policy shrink --ntp-inject-fault 1@3 --exit-interval 7"
     job = jobs.run(spec, flags)
-    # The interrupted step keeps its size if the healthy team had finished a part of it.
     samples, consumed = column(job, "samples"), column(job, "consumed_samples")
-    assert samples in ([16] * 2 + [12] * 5, [16] * 3 + [12] * 4)
+    assert samples == [16] * 2 + [12] * 5
     assert consumed == list(accumulate(samples))
     # The schedule goes by samples, and four steps of 12 are three of stock's.
     step = samples.count(16) + 3

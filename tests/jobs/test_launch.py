@@ -176,7 +176,7 @@ def test_a_scripts_own_kind_of_data_is_not_refused(jobs, tmp_path, text_files):
     (listing := tmp_path / "x.jsonl").write_text(json.dumps(str(text_files[0])))
     (own := tmp_path / "train.py").write_text(
         "import json\n"
-        "from megatron_ntp.rank import pretrain_gpt as gpt\n"
+        "from megatron_ntp.trainers.megatron_lm import pretrain_gpt as gpt\n"
         "read = gpt.GPTDataset.build_low_level_dataset\n"
         "gpt.GPTDataset.build_low_level_dataset = staticmethod(\n"
         "    lambda path, config: read(json.load(open(path)), config)\n"
@@ -197,7 +197,7 @@ def test_the_two_line_entry_under_torchrun(tmp_path):
     script = tmp_path / "train.py"
     script.write_text(
         "import megatron_ntp\nmegatron_ntp.enable()\n"
-        "from megatron_ntp.rank.pretrain_gpt import main\nmain()\n"
+        "from megatron_ntp.trainers.megatron_lm.pretrain_gpt import main\nmain()\n"
     )
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
     torchrun += ["--master-addr", "127.0.0.1", "--master-port", str(free_port())]

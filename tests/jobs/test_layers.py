@@ -152,7 +152,7 @@ def one_rank(rank, degree, implementation, rendezvous):
     import torch.distributed as dist
 
     from megatron_ntp import device
-    from megatron_ntp.rank.fallbacks import Fallbacks
+    from megatron_ntp.trainers.megatron_lm.fallbacks import Fallbacks
 
     device.select(rank)
     Fallbacks(announce=False)

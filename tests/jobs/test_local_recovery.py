@@ -18,7 +18,7 @@ EXPERTS = Spec(1, 6, 0, f"{MOE} {SHARED_AND_BIASED} {OVERLAPPED} --global-batch-
 )
 
 
-def kits(job, rank):
+def retained(job, rank):
     """For each generation in which the rank trained, what it trained with."""
     records = (record for record in probed(job, "identities") if record["rank"] == rank)
     return [tuple(record[name] for name in KEPT) for record in records]
@@ -43,9 +43,9 @@ def test_a_kill_from_outside_and_a_regrowth_leave_other_teams_what_they_have(
     same_steps = stop(job, spec)
     assert blamed(job) == [1]
     for rank in undamaged:
-        first, *later = kits(job, rank)
+        first, *later = retained(job, rank)
         assert later == [first, first]
-    assert len({kit[0] for kit in kits(job, 0)}) == 3
+    assert len({state[0] for state in retained(job, 0)}) == 3
     assert column(job, "rung", "reconfigured") == ["local"] * 2
     assert column(job, "kept_ranks", "reconfigured") == [len(undamaged)] * 2
     assert_same_curve(job, jobs.stock(same_steps))
@@ -56,7 +56,7 @@ def test_a_team_that_does_not_halt_in_time_is_rebuilt_without_blame(jobs):
     probe = {"faults": [{"do": "wait for peer", "ranks": [2], "step": 3, "once": True}]}
     job = jobs.run(spec, f"--ntp-inject-fault 1@3:backward {QUICK}", probe=probe | IDENTITIES)
     assert blamed(job) == [1]
-    assert [len(set(kits(job, rank))) for rank in range(2, 6)] == [2, 2, 1, 1]
+    assert [len(set(retained(job, rank))) for rank in range(2, 6)] == [2, 2, 1, 1]
     (event,) = job.events("reconfigured")
     assert event["phases"]["stop"] > 2
     assert sum(event["phases"].values()) == pytest.approx(event["seconds"], abs=1)
@@ -73,7 +73,7 @@ def test_a_script_that_counts_on_a_new_model_gets_one(jobs, habit):
 
 @pytest.mark.parametrize("on_gpu", [slow(False), True], ids=["gloo", "NCCL"])
 def test_a_team_keeps_no_groups_from_a_time_when_it_was_alone(jobs, on_gpu):
-    """Alone, whole, alone and whole again, all on one kit."""
+    """Alone, whole, alone and whole again, all on one state."""
     spec = Spec(2, 2, 0, f"{OVERLAPPED} --num-layers 1", on_gpu=on_gpu).open_ended()
     job = jobs.start(spec, probe=IDENTITIES)
     job.wait_for_step(2)
@@ -84,5 +84,5 @@ def test_a_team_keeps_no_groups_from_a_time_when_it_was_alone(jobs, on_gpu):
         job.wait_for_step(tp_sizes=degrees)
     job.wait_until(lambda: process.num_threads() <= threads + 2, timeout=20)
     same_steps = stop(job, spec)
-    assert len(set(kits(job, 0))) == 1
+    assert len(set(retained(job, 0))) == 1
     assert_same_curve(job, jobs.stock(same_steps))

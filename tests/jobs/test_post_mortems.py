@@ -14,8 +14,8 @@ from megatron_ntp.events import post_mortems
 SPEC = Spec(tp=2, dp=2, steps=5)
 SCRIPT = """\
 import ctypes, os, signal, time
-from megatron_ntp.compat import release
-from megatron_ntp.rank import pretrain_gpt
+from megatron_ntp.compat.megatron_lm import release
+from megatron_ntp.trainers.megatron_lm import pretrain_gpt
 
 def read_the_next_batch():
     print("about to read", flush=True)

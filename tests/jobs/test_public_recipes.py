@@ -6,8 +6,8 @@ import shlex
 import pytest
 
 from harness import Spec, blamed, column, other_release, probed, slow
-from megatron_ntp.compat.offers import megatron_parser
-from megatron_ntp.compat.parsed_flags import without_unknown
+from megatron_ntp.compat.megatron_lm.offers import megatron_parser
+from megatron_ntp.compat.megatron_lm.parsed_flags import without_unknown
 from test_check import RECIPES, recipe
 from test_transformer_engine import assert_near
 

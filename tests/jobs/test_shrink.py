@@ -121,18 +121,18 @@ def test_the_shrink_policy_carries_samples_into_the_next_step(jobs, text):
 MEASURED = "--micro-batch-size 1 --global-batch-size 12 --lr-decay-style constant --num-workers 1"
 
 
-def test_a_degraded_replica_that_is_slower_than_its_degree_is_dealt_less(jobs, text):
+def test_a_degraded_replica_that_is_slower_than_its_degree_is_assigned_less(jobs, text):
     spec = Spec(tp=2, dp=2, steps=13, flags=f"{OVERLAPPED} {MEASURED}", data=text)
     job = jobs.run(spec, "--ntp-failed-ranks 3", probe={"samples": True, "burn": {"2": 0.08}})
-    dealt = Counter(record["step"] for record in probed(job, "samples") if record["rank"] == 2)
-    assert dealt[1] == dealt[11] == 4 and dealt[12] == dealt[13] < 4
+    assigned = Counter(record["step"] for record in probed(job, "samples") if record["rank"] == 2)
+    assert assigned[1] == assigned[11] == 4 and assigned[12] == assigned[13] < 4
     stock = jobs.stock(spec, probe={"samples": True})
     assert samples_by_step(job) == samples_by_step(stock)
     assert_same_curve(job, stock)
 
 
 @pytest.mark.slow
-def test_under_shrink_a_new_deal_changes_the_batch_and_keeps_the_order_of_samples(jobs, text):
+def test_under_shrink_a_new_assignment_changes_the_batch_and_keeps_the_order_of_samples(jobs, text):
     spec = Spec(tp=2, dp=2, steps=30, flags=f"{MEASURED} --exit-interval 13", data=text)
     # The batch has to grow, as stock refuses a schedule in which it falls.
     probe = {"samples": True, "burn": {"0": 0.05}}

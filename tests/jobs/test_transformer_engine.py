@@ -18,7 +18,7 @@ pytestmark = pytest.mark.skipif(
 SPEC = Spec(4, 2, 5, f"{OVERLAPPED} {LLAMA} {GQA} --sequence-parallel", on_gpu=True)
 GROUPED = f"{MOE} --moe-grouped-gemm --moe-permute-fusion"
 FP8 = "--bf16 --fp8-format hybrid"
-# The two healthy replicas that a fault leaves are dealt 3 and 2 of these 6 microbatches.
+# The two healthy replicas that a fault leaves are assigned 3 and 2 of these 6 microbatches.
 THREE_REPLICAS = Spec(
     2, 3, 5, f"{OVERLAPPED} {LLAMA} --sequence-parallel --global-batch-size 12", on_gpu=True
 )
@@ -102,7 +102,7 @@ def test_packed_sequences_on_a_degraded_replica_that_repeats_kv_heads(jobs, text
     assert_same_curve(survive(jobs, spec), jobs.stock(spec))
 
 
-def test_fp8_goes_on_with_unequal_deals_and_the_scales_that_it_had(jobs, text):
+def test_fp8_goes_on_with_unequal_shares_and_the_scales_that_it_had(jobs, text):
     # Gradients as small as a large batch's, which vanish at fp8's first scale of 1.
     spec = THREE_REPLICAS.but(f"{FP8} --loss-scale 1e-4", data=text)
     job, stock = survive(jobs, spec), jobs.stock(spec)

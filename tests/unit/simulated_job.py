@@ -189,8 +189,8 @@ class Job(ExitStack):
         self.check(node is self._coordinators[-1], f"{node.name} is replaced, but {what}")
         for other in self.nodes:
             if other is not node and other.server and not other.is_dead:
-                has_mandate = other.server._mandate.holds(now)
-                self.check(not has_mandate, f"{node.name} {what} while {other.name} may too")
+                has_lease = other.server._lease.holds(now)
+                self.check(not has_lease, f"{node.name} {what} while {other.name} may too")
 
     def _witness_order(self, order):
         self._acts(f"sends {type(order).__name__}")

@@ -12,9 +12,9 @@ from pathlib import Path
 
 import pytest
 
-from megatron_ntp.compat import offers
+from megatron_ntp.compat import lookup
 
-PACKAGE = Path(offers.__file__).parents[1]
+PACKAGE = Path(lookup.__file__).parents[1]
 # Documented as public, whatever their spelling: `os._exit`, named tuples' members, torch's foreach.
 PUBLIC = ("_exit", "_asdict", "_field_defaults", "_fields", "_make", "_replace")
 PUBLIC_PREFIX = "_foreach_"
@@ -88,7 +88,7 @@ def is_own(node):
 
 @cache
 def sources():
-    paths = (path for path in PACKAGE.rglob("*.py") if path.parent != PACKAGE / "compat")
+    paths = (path for path in PACKAGE.rglob("*.py") if PACKAGE / "compat" not in path.parents)
     return {path.relative_to(PACKAGE): ast.parse(path.read_text()) for path in sorted(paths)}
 
 
@@ -227,7 +227,7 @@ def overrides_or_inherits_a_private_member(source):
         used = {n.attr for n in ast.walk(cls) if isinstance(n, ast.Attribute) and is_own(n.value)}
         if names := [name for name in declared_in(cls) | used if name and is_private(name)]:
             for base in source.foreign_bases(cls):
-                if any(offers.class_has(base, name) for name in names):
+                if any(lookup.class_has(base, name) for name in names):
                     yield cls
                     break
 

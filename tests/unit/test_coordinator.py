@@ -27,8 +27,8 @@ def commands(job, kind):
     return [order.rank for order in job.sent if isinstance(order, kind)]
 
 
-def trouble(job, rank, kind):
-    job.tell(m.Trouble(rank, kind, f"a {kind} problem"))
+def report(job, rank, kind):
+    job.tell(m.ErrorReport(rank, kind, f"a {kind} problem"))
 
 
 def test_a_step_counts_only_when_every_shard_is_mirrored(job):
@@ -43,8 +43,8 @@ def test_a_step_counts_only_when_every_shard_is_mirrored(job):
 
 
 def test_errors_that_come_before_the_death_that_caused_them_blame_nobody_else(job):
-    trouble(job, 0, "communication")
-    trouble(job, 2, "error")
+    report(job, 0, "communication")
+    report(job, 2, "error")
     job.kill(1)
     job.gather()
     assert logged(job, "fault", "ranks") == [[1]]
@@ -63,7 +63,7 @@ def test_a_step_that_ends_after_the_stop_may_hold_garbage_and_does_not_count(job
 @pytest.mark.parametrize("kind", ["nan", "error"])
 def test_what_a_peers_abort_leaves_neither_benches_a_replica_nor_ends_the_job(job, kind):
     job.coordinator.interrupt(job.now).planned = True
-    trouble(job, 5, kind)
+    report(job, 5, kind)
     job.gather()
     assert not job.coordinator.has_ended
     assert job.coordinator.layout.tp_sizes == (4, 4, 4)
@@ -102,18 +102,20 @@ def test_a_team_halts_where_its_foremost_rank_is_and_a_damaged_one_aborts(job):
     job.kill(1)
     assert job.sent[-1] == m.HaltAt(1, {0: None})
     for rank, passed in zip(range(4, 8), [6, 7, 6, 6], strict=True):
-        assert job.sent[-1].gates == {0: None}
+        assert job.sent[-1].safe_points == {0: None}
         job.tell(m.Halting(rank, 1, passed))
     assert job.sent[-1] == m.HaltAt(1, {1: 7})
     job.kill(5)
     assert job.sent[-1] == m.HaltAt(1, {1: None})
 
 
-@pytest.mark.parametrize(("kit_of_9", "keeping"), [(0, [0, 1]), (None, [0]), (-1, [0])])
-def test_a_team_keeps_its_kit_only_if_each_rank_has_that_of_the_last_layout(job, kit_of_9, keeping):
+@pytest.mark.parametrize(("retained_by_9", "keeping"), [(0, [0, 1]), (None, [0]), (-1, [0])])
+def test_a_team_keeps_its_state_only_if_each_rank_has_that_of_the_last_layout(
+    job, retained_by_9, keeping
+):
     job.kill(1)
     for rank in sorted(job.coordinator.state.waiting):
-        job.tell(m.Ready(rank, 1, job.spec, 600, None, None, kit_of_9 if rank == 9 else 0))
+        job.tell(m.Ready(rank, 1, job.spec, 600, None, None, retained_by_9 if rank == 9 else 0))
     assert job.last_begin.keeping == keeping
 
 
@@ -127,7 +129,7 @@ def test_respawned_ranks_are_waited_for_only_until_a_deadline():
     job = SimulatedJob(agents=2, tp=2)
     job.gather()
     job.kill(0)
-    trouble(job, 2, "device")
+    report(job, 2, "device")
     job.gather()
     assert job.coordinator.state.waiting == {2}
     job.now += RESPAWN_SECONDS + 1
@@ -138,7 +140,7 @@ def test_respawned_ranks_are_waited_for_only_until_a_deadline():
 @pytest.mark.parametrize("how", ["crash", "device error"])
 def test_a_step_that_breaks_each_gpu_it_runs_on_ends_the_job(job, how):
     for rank in (0, 1, 2):
-        job.kill(rank, crashed=True) if how == "crash" else trouble(job, rank, "device")
+        job.kill(rank, crashed=True) if how == "crash" else report(job, rank, "device")
         job.gather()
     assert job.coordinator.state == Ended(1)
     assert "one step failed on 3 GPUs" in logged(job, "failed", "cause")[0]
@@ -146,7 +148,7 @@ def test_a_step_that_breaks_each_gpu_it_runs_on_ends_the_job(job, how):
 
 def test_a_node_on_which_no_communicator_starts_is_retried_respawned_and_given_up(job):
     for respawned in ([], [4, 5, 6, 7]):
-        trouble(job, 5, "communication")
+        report(job, 5, "communication")
         job.gather()
         assert sorted(commands(job, m.Respawn)) == respawned
     assert not logged(job, "fault", "ranks")
@@ -157,7 +159,7 @@ def test_a_node_on_which_no_communicator_starts_is_retried_respawned_and_given_u
     job.step(3)
     job.gather()
     assert job.coordinator.layout.tp_sizes == (4, 4, 4)
-    trouble(job, 6, "communication")
+    report(job, 6, "communication")
     job.gather()
     assert logged(job, "fault", "ranks") == [[4], [5], [6], [7]]
     assert job.coordinator.layout.tp_sizes == (4, 0, 4)
@@ -174,8 +176,8 @@ def test_a_stall_with_no_culprit_is_retried_but_not_for_ever(job):
 
 def test_a_group_that_sees_a_nan_gets_one_more_chance(job):
     for step, blamed in ((2, []), (5, [[4], [5]])):
-        trouble(job, 4, "nan")
-        trouble(job, 5, "nan")
+        report(job, 4, "nan")
+        report(job, 5, "nan")
         job.gather()
         assert job.coordinator.layout.tp_sizes == (4, 0, 4)
         job.step(step)
@@ -190,7 +192,7 @@ def test_a_sick_gpu_is_drained_at_a_step_boundary(job):
     job.step(2)
     assert isinstance(job.coordinator.state, Running)
     job.step(3)
-    trouble(job, 0, "communication")
+    report(job, 0, "communication")
     job.gather()
     assert logged(job, "drained", "cause") == ["its GPU's NVLink 3 is down"]
     assert commands(job, m.Retire) == [9]

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from megatron_ntp.rank.trouble import trouble_report
+from megatron_ntp.health.error_reports import error_report
 
 TE = "/TransformerEngine/transformer_engine/common/gemm/cublaslt_gemm.cu:42 in function gemm: "
 TORCH_HINT = "\nCompile with `TORCH_USE_CUDA_DSA` to enable device-side assertions.\n"
@@ -39,7 +39,7 @@ def texts():
 
 
 def kind(error):
-    return trouble_report(error, rank=0).kind
+    return error_report(error, rank=0).kind
 
 
 def assert_kinds(texts, error_type, form, expected):

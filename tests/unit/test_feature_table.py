@@ -9,13 +9,18 @@ from unittest.mock import Mock
 
 import pytest
 from megatron.core.transformer import TransformerConfig
+from megatron.training.config.common_config import ProfilingConfig
 
 import feature_tables
 from megatron_ntp import device
-from megatron_ntp.compat import features
-from megatron_ntp.compat.offers import megatron_parser
+from megatron_ntp.compat.megatron_lm.offers import megatron_parser
 from megatron_ntp.config import NtpConfig
-from megatron_ntp.rank.arguments import ArgumentChecks, refused_combinations, refused_flags
+from megatron_ntp.features import table as features
+from megatron_ntp.trainers.megatron_lm.arguments import (
+    ArgumentChecks,
+    refused_combinations,
+    refused_flags,
+)
 
 LATENT_SPLIT = "--multi-latent-attention --sequence-parallel --context-parallel-size 2"
 
@@ -46,7 +51,8 @@ def test_no_flag_is_both_supported_and_refused():
 
 
 def test_each_option_of_a_degraded_replica_is_one_of_megatrons():
-    real = {field.name for field in dataclasses.fields(TransformerConfig)} | set(vars(parsed("")))
+    fields = [*dataclasses.fields(TransformerConfig), *dataclasses.fields(ProfilingConfig)]
+    real = {field.name for field in fields} | set(vars(parsed("")))
     assert set(features.degraded_options()) - real == set()
 
 
@@ -57,8 +63,8 @@ def test_a_degraded_replica_changes_only_its_options_and_only_where_they_exist()
     assert saves == Namespace(async_save=False)
 
 
-@pytest.mark.parametrize("async_save", [False, True])
-def test_only_the_state_of_features_in_use_is_reset(monkeypatch, async_save):
+@pytest.mark.parametrize("logs_stragglers", [False, True])
+def test_only_the_state_of_features_in_use_is_reset(monkeypatch, logs_stragglers):
     rows = [
         dataclasses.replace(row, reset=dataclasses.replace(row.reset, clear=Mock()))
         for row in features.SUPPORTED
@@ -66,13 +72,13 @@ def test_only_the_state_of_features_in_use_is_reset(monkeypatch, async_save):
     ]
     monkeypatch.setattr(features, "SUPPORTED", rows)
     flags = Namespace(**{row.reset.only_with: True for row in rows if row.reset.only_with})
-    flags.async_save = async_save
+    flags.log_straggler = logs_stragglers
     features.reset_global_state(flags)
     kept = [row.flags.split()[0] for row in rows if not row.reset.clear.called]
-    in_kit = ["tp-comm-overlap", "moe-flex-dispatcher-num-sms"]
-    assert kept == ["async-save"] * (not async_save) + in_kit
-    features.reset_state_in_kit()
-    assert sum(row.reset.clear.call_count for row in rows) == len(rows) - (not async_save)
+    retained = ["tp-comm-overlap", "moe-flex-dispatcher-num-sms"]
+    assert kept == ["log-straggler"] * (not logs_stragglers) + retained
+    features.reset_retained_state()
+    assert sum(row.reset.clear.call_count for row in rows) == len(rows) - (not logs_stragglers)
 
 
 @pytest.mark.parametrize(

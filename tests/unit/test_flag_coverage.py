@@ -9,11 +9,11 @@ from pathlib import Path
 
 import pytest
 
-from megatron_ntp.compat import features
-from megatron_ntp.compat.feature_rows import Tested as Where
-from megatron_ntp.compat.offers import megatron_parser
-from megatron_ntp.compat.parsed_flags import changed_flags
+from megatron_ntp.compat.megatron_lm.offers import megatron_parser
+from megatron_ntp.compat.megatron_lm.parsed_flags import changed_flags
 from megatron_ntp.config import NtpConfig
+from megatron_ntp.features import table as features
+from megatron_ntp.features.rows import Tested as Where
 
 RECORDER = Path(__file__).parents[1] / "jobs/record_flags.py"
 LISTED = Path(__file__).with_name("flags_without_bearing.txt").read_text()

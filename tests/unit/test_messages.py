@@ -22,7 +22,7 @@ def send(link: Link, commit: m.Commit, reply: m.Reply) -> None:
     link.send(m.Saved(iteration=1, secs=0.5))  # call-arg
     link.send(m.Saved(iteration=1))  # call-arg
     link.send(m.Saved(iteration="1", seconds=0.5))  # arg-type
-    link.send(m.Trouble(0, "gremlin", ""))  # arg-type
+    link.send(m.ErrorReport(0, "gremlin", ""))  # arg-type
     link.send(commit)  # arg-type
     print(commit.epoch)  # attr-defined
     if not isinstance(reply, m.Welcome):

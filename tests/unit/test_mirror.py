@@ -15,7 +15,7 @@ from megatron_ntp.protocol import wire
 from megatron_ntp.protocol.messages import AgentAddress
 from megatron_ntp.snapshots import snapshot, store
 from megatron_ntp.snapshots.restore import _Copy
-from megatron_ntp.snapshots.settings import GroupSettings
+from megatron_ntp.snapshots.settings import OptimizerSettings
 from megatron_ntp.snapshots.state import Held
 from megatron_ntp.snapshots.store import MirrorClient, MirrorError, MirrorStore
 
@@ -35,9 +35,7 @@ class Rank:
             span, start = (start, start + size), start + size
             params.append(ParamInfo(f"p{number}", (size, 1), None, 1, 0, 0, span, Grid(1, 1, 1)))
             held[f"p{number}"] = Held((0, size), {"": torch.empty(size), "mean": torch.empty(size)})
-        self.state = SimpleNamespace(
-            is_sharded=True, buffers=[torch.empty(size) for size in buffers], held=held
-        )
+        self.state = SimpleNamespace(buffers=[torch.empty(size) for size in buffers], held=held)
         shards, key = StageShards(1, [start], params), Key(generation, 0, 0)
         self.snapshots = snapshot.Snapshots(self.state, shards, 0, key, self.clients)
         stack.callback(self.snapshots.close)
@@ -53,7 +51,7 @@ class Rank:
 
     def start(self, iteration, **numbers):
         outcome = Future()
-        self.snapshots.start({"progress": {"iteration": iteration}} | numbers, outcome.set_result)
+        self.snapshots.start({"iteration": iteration} | numbers, outcome.set_result)
         return outcome
 
     def take(self, iteration):
@@ -109,11 +107,13 @@ def test_every_copy_reads_back_as_the_state_that_was_taken(stack, sizes, buffers
 def test_the_settings_of_a_group_for_each_of_many_layers_are_kept(stack):
     def built():
         groups = [{"params": [torch.zeros(1)], "lr_mult": 0.99**layer} for layer in range(400)]
-        return GroupSettings(SimpleNamespace(optimizer=(adam := torch.optim.Adam(groups)))), adam
+        settings = OptimizerSettings(SimpleNamespace(optimizer=(adam := torch.optim.Adam(groups))))
+        settings.follow_groups()
+        return settings, adam
 
     (before, loaded), (after, fresh), rank = built(), built(), Rank(stack, [1])
     for number, group in enumerate(loaded.param_groups):
-        group.update(betas=(0.9, 1 / (number + 2)), eps=1e-3)
+        group.update(betas=(0.9, 1 / (number + 2)), eps=1e-3, recent=[0.5] * number)
     assert rank.start(0, settings=before.changes()).result(PATIENCE) is None
     after.apply(_Copy(rank.connect(rank.stores[1]), Key(0, 0, 0), 0).numbers["settings"])
     assert fresh.state_dict() == loaded.state_dict()

@@ -2,6 +2,7 @@
 
 import pytest
 
+import megatron_ntp.compat.megatron_lm  # noqa: F401 - which declares its patches
 from megatron_ntp.compat import patches
 from megatron_ntp.compat.patches import handled_by, handles
 
@@ -16,7 +17,7 @@ class Tag:
 
 
 def patched(name):
-    return patches._dispatcher(name, str.upper)
+    return patches.dispatcher(name, str.upper)
 
 
 def test_a_name_that_is_no_patch_fails_when_the_class_is_defined():

@@ -9,7 +9,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from megatron_ntp.layout import batch, experts, split
-from megatron_ntp.layout.grain import Grain
+from megatron_ntp.layout.granularity import Granularity
 from megatron_ntp.layout.groups import OwnGroups, RaggedRanks
 from megatron_ntp.layout.placement import Topology, place, world_of
 from megatron_ntp.layout.shards import Grid, Owner, ParamInfo, StageShards
@@ -47,7 +47,7 @@ def test_shared_boxes_pair_up_each_common_element_once(data, shape, dim):
 
 
 @given(st.integers(1, 8), st.integers(1, 9), st.integers(1, 16), st.integers(1, 3))
-def test_heads_are_dealt_once_and_attend_with_their_own_kv_head(groups, per_group, degree, size):
+def test_heads_are_assigned_once_and_attend_with_their_own_kv_head(groups, per_group, degree, size):
     heads = groups * per_group
     assume(degree <= heads)
     shares = [split.head_share(heads, groups, degree, rank) for rank in range(degree)]
@@ -89,7 +89,7 @@ def test_a_rank_gets_the_gates_of_its_own_heads(groups, per_group, degree):
 def test_auto_shrinks_only_where_one_more_microbatch_costs_a_hundredth(full, bubble, shrinks):
     speeds = [1.0] * 63 + [batch.pace(7 / 8, full, bubble)]
     auto, other = (
-        batch.counts_under(policy, 64 * full, full, speeds, Grain(), bubble)
+        batch.counts_under(policy, 64 * full, full, speeds, Granularity(), bubble)
         for policy in ("auto", "shrink" if shrinks else "exact")
     )
     assert auto == other and (sum(auto) < 64 * full) == shrinks
@@ -198,37 +198,38 @@ def test_a_gated_matrix_is_two_ranges_on_each_tp_rank():
     st.integers(1, 4),
     st.booleans(),
 )
-def test_no_deal_finishes_sooner(degrees, extra, pp, is_fine):
+def test_no_assignment_finishes_sooner(degrees, extra, pp, is_fine):
     speeds, total = [degree / 8 for degree in degrees], (len(degrees) + extra) * pp
-    grain = Grain.of(pp, True).finer() if is_fine else Grain.of(pp, True)
+    granularity = Granularity.of(pp, True).finer() if is_fine else Granularity.of(pp, True)
 
     def finish(counts):
         return max(count / speed for count, speed in zip(counts, speeds, strict=True))
 
-    counts = batch.deal(total, speeds, grain)
-    assert sum(counts) == total and all(map(grain.allows, counts))
-    allowed = [count for count in range(total + 1) if grain.allows(count)]
-    deals = (each for each in product(allowed, repeat=len(speeds)) if sum(each) == total)
-    assert finish(counts) == pytest.approx(min(map(finish, deals)))
+    counts = batch.assign(total, speeds, granularity)
+    assert sum(counts) == total and all(map(granularity.allows, counts))
+    allowed = [count for count in range(total + 1) if granularity.allows(count)]
+    assignments = (each for each in product(allowed, repeat=len(speeds)) if sum(each) == total)
+    assert finish(counts) == pytest.approx(min(map(finish, assignments)))
 
 
 def test_one_slow_interleaved_pipeline_costs_the_others_few_microbatches():
-    speeds, grain = [1.0] * 127 + [0.75], Grain.of(4, True)
-    assert max(batch.deal(128 * 24, speeds, grain)) == 28
-    assert max(batch.deal(128 * 24, speeds, grain.finer())) == 25
-    assert [grain.finer().group_for(count) for count in (24, 25, 19)] == [4, 5, 5]
+    speeds, granularity = [1.0] * 127 + [0.75], Granularity.of(4, True)
+    assert max(batch.assign(128 * 24, speeds, granularity)) == 28
+    assert max(batch.assign(128 * 24, speeds, granularity.finer())) == 25
+    assert [granularity.finer().group_for(count) for count in (24, 25, 19)] == [4, 5, 5]
 
 
 @given(st.lists(st.integers(4, 8), min_size=1, max_size=5), st.integers(1, 3), st.integers(2, 4))
-def test_a_deal_by_samples_has_each_once_and_is_never_slower(degrees, full, size):
+def test_an_assignment_by_samples_has_each_once_and_is_never_slower(degrees, full, size):
     speeds, total = [degree / 8 for degree in degrees], full * len(degrees)
     whole, parts = (
-        batch.counts_under("exact", total, full, speeds, Grain(), 0, samples)
+        batch.counts_under("exact", total, full, speeds, Granularity(), 0, samples)
         for samples in (1, size)
     )
     assert batch.stretch(parts, speeds, full, 0) <= batch.stretch(whole, speeds, full, 0)
     shares = [batch.share_by_samples(parts, replica, size) for replica in range(len(speeds))]
-    batches = [share.samples_in(n, size) for share in shares for n in range(share.rounds)]
+    batches = [microbatch.samples for share in shares for microbatch in share.microbatches]
+    assert [share.weight for share in shares] == pytest.approx(parts)
     assert all(batches) and [sample for each in batches for sample in each] == [
         *range(total * size)
     ]
@@ -370,8 +371,8 @@ def test_teams_use_live_ranks_once_and_healthy_ones_are_regular(data, tp, pp, cp
 
 
 @given(st.lists(st.integers(0, 1000), min_size=1, max_size=40), st.integers(1, 12))
-def test_experts_are_dealt_once_and_no_rank_gets_more_than_its_room(loads, ranks):
-    hands = experts.deal(loads, ranks)
+def test_experts_are_assigned_once_and_no_rank_gets_more_than_its_room(loads, ranks):
+    hands = experts.assign(loads, ranks)
     assert sorted(expert for hand in hands for expert in hand) == list(range(len(loads)))
     assert list(map(len, hands)) == [experts.experts_on(len(loads), ranks, r) for r in range(ranks)]
 
@@ -385,20 +386,31 @@ def test_experts_are_dealt_once_and_no_rank_gets_more_than_its_room(loads, ranks
     ],
 )
 def test_heavy_experts_are_kept_apart(loads, ranks, heaviest):
-    assert max(sum(loads[e] for e in hand) for hand in experts.deal(loads, ranks)) == heaviest
+    assert max(sum(loads[e] for e in hand) for hand in experts.assign(loads, ranks)) == heaviest
 
 
 @given(st.lists(st.integers(1, 40), min_size=1, max_size=3), st.integers(1, 5), st.integers(1, 3))
 def test_a_teams_ranks_run_equally_often_and_each_microbatch_once(counts, dp_size, quantum):
     for team, count in enumerate(counts):
         shares = [
-            batch.share_of(counts, team, dp_size, r, Grain.of(quantum, True))
+            batch.share_of(counts, team, dp_size, r, 1, Granularity.of(quantum, True))
             for r in range(dp_size)
         ]
-        dealt = [share.first + n for share in shares for n in range(share.real)]
-        assert dealt == list(range(sum(counts[:team]), sum(counts[:team]) + count))
-        (rounds,) = {share.rounds for share in shares}
-        assert rounds % quantum == 0 and 0 <= rounds - shares[0].real < quantum
+        real = [each.samples.start for s in shares for each in s.microbatches if each.weight]
+        assert real == list(range(sum(counts[:team]), sum(counts[:team]) + count))
+        (rounds,) = {len(share.microbatches) for share in shares}
+        assert rounds >= quantum and 0 <= rounds - shares[0].weight < quantum
+
+
+@given(st.integers(2, 4), st.integers(0, 3), st.integers(2, 5), st.data())
+def test_a_healthy_pipeline_never_runs_a_filler(stages, longer, replicas, data):
+    """It could not hide one from its routers. Ten microbatches once ran as eleven."""
+    granularity = Granularity.of(stages, True, stages + longer)
+    full = data.draw(st.integers(stages, 20).filter(granularity.allows))
+    speeds = data.draw(st.lists(st.sampled_from([1.0, 0.5]), min_size=1, max_size=replicas))
+    counts = batch.assign(full * replicas, speeds, granularity)
+    shares = [batch.share_of(counts, team, 1, 0, 1, granularity) for team in range(len(counts))]
+    assert sum(len(share.microbatches) for share in shares) == full * replicas
 
 
 @pytest.mark.parametrize("axes", ["tp", "cp", "pp", "dp-cp", "tp-cp", "tp-dp-cp", "tp-pp"])
@@ -433,28 +445,3 @@ def test_ragged_groups():
 def test_at_its_pace_a_slow_pipeline_ends_with_a_healthy_one(speed, microbatches, bubble):
     share = microbatches * batch.pace(speed, microbatches, bubble)
     assert (share + bubble) / speed == pytest.approx(microbatches + bubble)
-
-
-@given(st.data(), st.integers(1, 4), st.integers(1, 3), st.integers(1, 2), st.integers(1, 4))
-def test_an_interrupted_step_has_each_microbatch_once(data, teams, dp_size, quantum, runs):
-    rounds, grain = runs * quantum, Grain.of(quantum, True)
-    total = teams * dp_size * rounds
-    in_turns, finished, trained = data.draw(st.booleans()), [], []
-    for team in range(teams):
-        done, rows = data.draw(st.integers(0, runs)) * quantum, set()
-        for rank in range(dp_size):
-            share = batch.share_of([dp_size * rounds] * teams, team, dp_size, rank, grain)
-            if in_turns:
-                share = share._replace(first=team * dp_size + rank, stride=teams * dp_size)
-            trained += map(share.microbatch, range(done))
-            rows.add(batch.Finished.of(done, share, rank))
-        (row,) = rows
-        finished.append(row)
-    left = batch.unfinished(finished, dp_size)
-    counts = [dp_size * n for n in batch.deal_few(len(left) // dp_size, [1.0] * teams, grain)]
-    for team in range(teams):
-        for rank in range(dp_size):
-            share = batch.share_of(counts, team, dp_size, rank, grain)._replace(order=left)
-            assert share.rounds >= quantum
-            trained += map(share.microbatch, range(share.real))
-    assert sorted(trained) == list(range(total))

@@ -6,11 +6,11 @@ import sys
 
 import pytest
 
-from megatron_ntp.agent import coroner
+from megatron_ntp.agent import post_mortem
 from megatron_ntp.errors import UserError
 from megatron_ntp.events import post_mortems
-from megatron_ntp.rank import site_check
-from megatron_ntp.rank.site_check import SiteCheck
+from megatron_ntp.health import site_check
+from megatron_ntp.health.site_check import SiteCheck
 
 
 def test_a_rank_that_keeps_failing_keeps_its_first_and_its_last(tmp_path, monkeypatch):
@@ -27,8 +27,8 @@ def test_a_rank_that_keeps_failing_keeps_its_first_and_its_last(tmp_path, monkey
 def test_nvml_that_hangs_is_given_up_on(monkeypatch):
     start, hang = subprocess.Popen, [sys.executable, "-c", "import time; time.sleep(100)"]
     monkeypatch.setattr(subprocess, "Popen", lambda _, **options: start(hang, **options))
-    monkeypatch.setattr(coroner, "_NVML_SECONDS", 0.1)
-    assert "did not answer" in json.loads(coroner._gpu_state("GPU-0"))["error"]
+    monkeypatch.setattr(post_mortem, "_NVML_SECONDS", 0.1)
+    assert "did not answer" in json.loads(post_mortem._gpu_state("GPU-0"))["error"]
 
 
 @pytest.mark.parametrize("command", ["sleep 100", "sh -c no-such-tool", "sh -c 'kill -9 $$'"])

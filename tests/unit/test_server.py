@@ -7,9 +7,9 @@ from contextlib import asynccontextmanager, suppress
 import pytest
 
 from megatron_ntp.config import NtpConfig
-from megatron_ntp.coordinator.door import Door
-from megatron_ntp.coordinator.mandate import Mandate
-from megatron_ntp.coordinator.office import Office
+from megatron_ntp.coordinator.election import Election
+from megatron_ntp.coordinator.lease import Lease
+from megatron_ntp.coordinator.listener import Listener
 from megatron_ntp.coordinator.roster import Roster
 from megatron_ntp.coordinator.server import CoordinatorServer
 from megatron_ntp.events.journal import Journal
@@ -27,11 +27,11 @@ def join(agent):
 async def serving(directory):
     listener, term, writers = wire.listen("127.0.0.1"), m.Term(0, "127.0.0.1", 0), []
     config, journal = NtpConfig(enabled=True), Journal(directory)
-    office = Office(Mandate(term, config.hang_timeout), directory, "secret", config.hang_timeout)
-    office.probe = lambda seat: None  # these agents have no port
-    server = CoordinatorServer(config, Roster(2, 1), office, journal, own_port=1)
-    await (door := Door(listener, "secret", patience=1)).open()
-    door.lead_to(server.greet)
+    election = Election(Lease(term, config.hang_timeout), directory, "secret", config.hang_timeout)
+    election.probe = lambda seat: None  # these agents have no port
+    server = CoordinatorServer(config, Roster(2, 1), election, journal, own_port=1)
+    await (port := Listener(listener, "secret", patience=1)).open()
+    port.lead_to(server.greet)
     task = asyncio.create_task(server.serve())
 
     async def connect(opening, secret="secret"):
@@ -47,7 +47,7 @@ async def serving(directory):
             yield server, connect
     finally:
         task.cancel()
-        door.close()
+        port.close()
         for writer in writers:
             writer.close()
 

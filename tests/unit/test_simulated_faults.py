@@ -7,7 +7,7 @@ import shutil
 import pytest
 from simulated_job import TIMEOUT, Job, Node
 
-from megatron_ntp.coordinator.mandate import Mandate
+from megatron_ntp.coordinator.lease import Lease
 
 SCHEDULES = int(os.environ.get("SCHEDULES", 300))
 BATCH = 50
@@ -161,7 +161,7 @@ def test_one_coordinator_each_step_once_no_late_write_and_progress(tmp_path, fir
         assert not job.violations, "\n".join([f"seed {seed}", *job.violations[:3], *job.story])
 
 
-def test_the_schedules_catch_a_coordinator_that_needs_no_mandate(tmp_path, monkeypatch):
-    monkeypatch.setattr(Mandate, "recount", lambda self: setattr(self, "sure_until", float("inf")))
+def test_the_schedules_catch_a_coordinator_that_needs_no_lease(tmp_path, monkeypatch):
+    monkeypatch.setattr(Lease, "recount", lambda self: setattr(self, "sure_until", float("inf")))
     violations = (each for seed in range(BATCH) for each in run(seed, tmp_path / "log").violations)
     assert any("is replaced, but" in each for each in violations)

@@ -32,7 +32,7 @@ def test_a_successor_carries_out_a_pending_drain(job):
 def test_a_successor_does_not_try_a_degree_that_ran_out_of_memory(job):
     job.kill(9)
     job.run(1)
-    job.tell(m.Trouble(8, "memory", "out of memory"))
+    job.tell(m.ErrorReport(8, "memory", "out of memory"))
     job.run(2)
     assert job.logged("step", "tp_sizes")[-1] == (4, 4, 0, 4)
     job.lose(0)
@@ -44,7 +44,7 @@ def test_a_successor_does_not_try_a_degree_that_ran_out_of_memory(job):
 def test_a_successor_counts_its_predecessors_nan_strikes(job, in_mid_replay):
     def see_nan():
         for rank in (8, 9):
-            job.tell(m.Trouble(rank, "nan", "found NaN"))
+            job.tell(m.ErrorReport(rank, "nan", "found NaN"))
         job.settle()
 
     see_nan()

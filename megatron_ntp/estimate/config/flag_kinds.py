@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from megatron_ntp.compat.stdlib import actions_of, is_repeatable
-from megatron_ntp.compat.unsupported import UNSUPPORTED
 from megatron_ntp.config import NtpConfig, Parser, add_ntp_arguments
 from megatron_ntp.estimate.config.inputs import Entry, normal_key
+from megatron_ntp.features.unsupported import UNSUPPORTED
 
 
 def _kind(action: argparse.Action) -> str:

@@ -11,8 +11,8 @@ from megatron_ntp.estimate.config.limits import check_sizes
 from megatron_ntp.estimate.config.model import Model, required
 from megatron_ntp.layout import split
 from megatron_ntp.layout.experts import experts_on, stock_grid
-from megatron_ntp.layout.grain import Grain
-from megatron_ntp.layout.job import JobSpec, samples_to_deal
+from megatron_ntp.layout.granularity import Granularity
+from megatron_ntp.layout.job import JobSpec, samples_to_assign
 from megatron_ntp.layout.placement import Topology
 
 
@@ -118,9 +118,9 @@ class Job:
     """Of healthy ranks: `allgather`, `alltoall`, or `flex` for DeepEP and HybridEP."""
     stages: tuple[Stage, ...]
     virtual_stages: int
-    grain: Grain
+    granularity: Granularity
     micro_batch: int
-    samples_to_deal: int
+    samples_to_assign: int
     global_batch: int
     sequence_parallel: bool
     recompute: str | None
@@ -173,9 +173,9 @@ class Job:
             dispatcher=flags.get("moe_token_dispatcher_type") or "allgather",
             stages=stages_of(chunks, pp, kinds),
             virtual_stages=virtual,
-            grain=Grain.of(pp, virtual > 1, _group_size(flags)),
+            granularity=Granularity.of(pp, virtual > 1, _group_size(flags)),
             micro_batch=micro_batch,
-            samples_to_deal=samples_to_deal(flags),
+            samples_to_assign=samples_to_assign(flags),
             global_batch=global_batch,
             sequence_parallel=bool(flags.get("sequence_parallel")) and tp > 1,
             recompute=recompute,
@@ -196,7 +196,7 @@ class Job:
             batch_policy=flags.get("ntp_batch_policy") or "exact",
             snapshot_interval=flags.get("ntp_snapshot_interval") or 1,
         )
-        if global_batch % (micro_batch * dp) or not job.grain.allows(job.microbatches):
+        if global_batch % (micro_batch * dp) or not job.granularity.allows(job.microbatches):
             raise UserError(
                 f"global-batch-size {global_batch} is not a multiple of micro-batch-size "
                 f"{micro_batch} x DP {dp}" + f" x PP {pp}, as interleaving needs" * (virtual > 1)
@@ -265,7 +265,7 @@ class Job:
         return self.tokens(degree) / (degree if self.sequence_parallel else 1)
 
     def expert_share(self, team: TeamShape) -> ExpertShare:
-        """A degraded team deals whole experts over its ranks. A healthy one keeps what divides."""
+        """A degraded team spreads whole experts over its ranks; a healthy one keeps its grid."""
         model, nominal = self.model, (self.spec.expert_tp, self.spec.ep)
         tp, ep = (1, team.ranks) if team.is_degraded else stock_grid(team.ranks, *nominal)
         tokens = self.tokens(team.degree) * self.cp * team.replicas * ep * tp / team.ranks

@@ -13,9 +13,9 @@ from megatron_ntp.estimate.cost import memory
 from megatron_ntp.estimate.cost.teams import TeamCounts
 from megatron_ntp.estimate.cost.timing import Timing
 from megatron_ntp.layout import batch
-from megatron_ntp.layout.grain import Grain
+from megatron_ntp.layout.granularity import Granularity
 
-_MOST_TEAMS_DEALT = 1024
+_MOST_TEAMS_ASSIGNED = 1024
 
 
 class StepCost(NamedTuple):
@@ -24,24 +24,24 @@ class StepCost(NamedTuple):
 
 
 def _scaled_down(teams: Sequence[int], nominal: int) -> tuple[tuple[int, ...], int]:
-    """A job of the same proportions that is quick to deal to. Its damage is rounded up."""
-    if nominal <= _MOST_TEAMS_DEALT:
+    """A job of the same proportions that is quick to plan for. Its damage is rounded up."""
+    if nominal <= _MOST_TEAMS_ASSIGNED:
         return tuple(teams), nominal
     dropped, *degraded = (
-        -(-count * _MOST_TEAMS_DEALT // nominal) for count in (nominal - sum(teams), *teams[1:])
+        -(-count * _MOST_TEAMS_ASSIGNED // nominal) for count in (nominal - sum(teams), *teams[1:])
     )
-    healthy = max(1, _MOST_TEAMS_DEALT - dropped - sum(degraded))
+    healthy = max(1, _MOST_TEAMS_ASSIGNED - dropped - sum(degraded))
     return (healthy, *degraded), healthy + dropped + sum(degraded)
 
 
 @lru_cache(maxsize=4096)
-def _most_dealt(
+def _most_assigned(
     policy: str, total: int, full: int, speeds: Sequence[float], teams: Sequence[int], *rules: Any
 ) -> tuple[list[batch.Count], bool]:
     """The most that a team of each speed gets, and whether all get the whole batch between them."""
     each = [speed for speed, count in zip(speeds, teams, strict=True) for _ in range(count)]
-    counts = iter(dealt := batch.counts_under(policy, total, full, each, *rules))
-    return [max(islice(counts, count)) for count in teams], sum(dealt) == total
+    counts = iter(assigned := batch.counts_under(policy, total, full, each, *rules))
+    return [max(islice(counts, count)) for count in teams], sum(assigned) == total
 
 
 class CostModel:
@@ -75,7 +75,7 @@ class CostModel:
         allowed = self._full_share_seconds * speedup
         return max((allowed - bubble) / each / self.job.microbatches, 1e-3)
 
-    def dealt_pace(self, team: TeamShape, speedup: float = 1.0) -> float:
+    def assigned_pace(self, team: TeamShape, speedup: float = 1.0) -> float:
         """What a job's dealer takes that part to be, from the speed that it measures."""
         return batch.pace(self.speed(team) * speedup, self.job.microbatches, self._bubble)
 
@@ -92,37 +92,41 @@ class CostModel:
         job = self.job
         teams, counts = zip(*layout, strict=True)
         rates = [
-            team.replicas * (speeds[team] if speeds else self.dealt_pace(team)) for team in teams
+            team.replicas * (speeds[team] if speeds else self.assigned_pace(team)) for team in teams
         ]
         told = tuple(rate / rates[0] for rate in rates)
-        # Microbatches are dealt to teams, in units that give each healthy replica one turn.
-        unit, full, grain = teams[0].replicas, job.microbatches, self._grain(*layout[0])
+        # Microbatches are assigned to teams, in units that give each healthy replica one turn.
+        unit, full, granularity = teams[0].replicas, job.microbatches, self._granularity(*layout[0])
         scaled, nominal = _scaled_down(counts, job.dp // unit)
-        rules = grain, self._bubble, job.samples_to_deal
-        dealt, is_whole = _most_dealt(job.batch_policy, full * nominal, full, told, scaled, *rules)
+        rules = granularity, self._bubble, job.samples_to_assign
+        assigned, is_whole = _most_assigned(
+            job.batch_policy, full * nominal, full, told, scaled, *rules
+        )
         samples = (
-            job.global_batch if is_whole else job.micro_batch * unit * sum(map(mul, dealt, counts))
+            job.global_batch
+            if is_whole
+            else job.micro_batch * unit * sum(map(mul, assigned, counts))
         )
 
         def work(team: TeamShape, turns: batch.Count) -> float:
             # Where a team's share does not divide over its replicas, some of them run fillers.
-            rounds = grain.round_up(ceil(turns * unit / team.replicas))
+            rounds = granularity.round_up(ceil(turns * unit / team.replicas))
             return batch.work(turns) if turns % 1 else rounds
 
         slowest = max(
             self.team_seconds(team, work(team, turns)) / (speedups[team] if speedups else 1)
-            for team, turns in zip(teams, dealt, strict=True)
+            for team, turns in zip(teams, assigned, strict=True)
         )
         copies = tuple(sum(job.copies(team)[i] * n for team, n in layout[1:]) for i in (0, 1))
         return StepCost(slowest + self._update(*layout[0], copies), int(samples))
 
-    def _grain(self, healthy: TeamShape, count: int) -> Grain:
-        """By the rule of `rank/fine_deals.py`."""
-        grain = self.job.grain
-        growth = 2 * (grain.finer().longest_group / grain.group - 1)
+    def _granularity(self, healthy: TeamShape, count: int) -> Granularity:
+        """By the rule of `engine/assignment.py`."""
+        granularity = self.job.granularity
+        growth = 2 * (granularity.finer().longest_group / granularity.group - 1)
         more = growth and growth * memory.activation_bytes(self.job, healthy)
         has_room = self.gpu_bytes(healthy, count) + more <= self.hardware.memory_bytes
-        return grain.finer() if has_room else grain
+        return granularity.finer() if has_room else granularity
 
     def fits(self, team: TeamShape, count: int = 1) -> bool:
         return self.gpu_bytes(team, count) <= self.hardware.memory_bytes

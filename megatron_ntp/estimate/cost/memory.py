@@ -43,7 +43,7 @@ def _layer_bytes(job: Job, team: TeamShape, sparse: bool) -> float:
 def activation_bytes(job: Job, team: TeamShape, stage: int = 0) -> float:
     """The peak of the transformer layers' activations on a rank of `stage`."""
     chunks, layers = job.virtual_stages, job.stages[stage]
-    ahead, group = job.pp - 1 - stage, job.grain.group
+    ahead, group = job.pp - 1 - stage, job.granularity.group
     in_flight = ahead + 1 if chunks == 1 else (2 * ahead + (chunks - 1) * group + 1) / chunks
     kinds = [
         (count, _layer_bytes(job, team, sparse))

@@ -213,7 +213,7 @@ class Timing:
             reduce, gather = 2 * reduce, 0
         # Transfers hide behind the last backward and the first forward of each model chunk.
         window = self._layers(job.stages[stage])
-        window = window.times(1 + (job.grain.group - 1) * (1 - 1 / job.virtual_stages))
+        window = window.times(1 + (job.granularity.group - 1) * (1 - 1 / job.virtual_stages))
         reduce -= min(reduce, window.backward) * job.overlap_gradients
         gather -= min(gather, window.forward) * job.overlap_parameters
         shard = shard_parameters(job, team, stage, healthy)

@@ -142,7 +142,9 @@ class Scenario:
         speeds = {
             team: min(
                 1.0,
-                team.degree / job.tp * b.speedup if by_degree else cost.dealt_pace(team, b.speedup),
+                team.degree / job.tp * b.speedup
+                if by_degree
+                else cost.assigned_pace(team, b.speedup),
             )
             for team, b in boosts.items()
         } | {team: 1.0 for team, b in boosts.items() if boosted and b.keeps_pace}
@@ -150,7 +152,7 @@ class Scenario:
         throughput = step.samples / step.seconds / (job.global_batch / cost.step_seconds)
         if max(speedups.values()) == 1:
             throughput = self._measured.get(layout, throughput)
-        units = job.microbatches // job.grain.least
+        units = job.microbatches // job.granularity.least
         on_pace = sum(n * team.replicas * int(units * paces[team] + 1e-9) for team, n in layout)
         return Operation(
             # As in `report`, a degraded layout earns nothing for outrunning the healthy one.

@@ -19,8 +19,8 @@ import torch
 import torch.distributed as dist
 
 from megatron_ntp import device
-from megatron_ntp.compat import groups
-from megatron_ntp.compat.abort import Aborter
+from megatron_ntp.compat.comm import groups
+from megatron_ntp.compat.comm.abort import Aborter
 from megatron_ntp.errors import GenerationAborted
 
 SIZE = 8

@@ -15,7 +15,7 @@ import cases
 import torch
 
 from megatron_ntp import device
-from megatron_ntp.compat import groups
+from megatron_ntp.compat.comm import groups
 
 # Less than the minute for which PyTorch's watchdog sleeps after an error, unless told not to.
 HANG_SECONDS = 40

@@ -31,7 +31,7 @@ def _spoil(tensor):
 class Communicator:
     def __init__(self, store, rank, size, timeout):
         """Blocks until all ranks have come. Until it returns there is nothing to abort."""
-        from megatron_ntp.compat import abort
+        from megatron_ntp.compat.comm import abort
 
         self.rank, self.size, self.is_aborted = rank, size, False
         device_queue.drain()
@@ -106,7 +106,7 @@ class Communicator:
 
     def abort(self):
         """Each kernel ends, with garbage, once its turn has come. This waits for the last."""
-        from megatron_ntp.compat import abort
+        from megatron_ntp.compat.comm import abort
 
         with self._lock, torch._C._DisableTorchDispatch():
             if is_first := not self.is_aborted:

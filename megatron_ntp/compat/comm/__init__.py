@@ -1,0 +1,1 @@
+"""Making, watching, cutting and aborting process groups, on gloo and on NCCL."""

@@ -1,0 +1,167 @@
+"""A rank of a degraded team. It runs the trainer's own loop, in the healthy ranks' state."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from megatron.core.optimizer import MegatronOptimizer, OptimizerConfig
+from megatron.core.utils import unwrap_model
+
+from megatron_ntp import device
+from megatron_ntp.compat import patches
+from megatron_ntp.compat.comm import groups
+from megatron_ntp.compat.mcore import ddp, routers
+from megatron_ntp.compat.mcore.optimizer import restore_scheduler
+from megatron_ntp.engine.degraded_build import DegradedBuild
+from megatron_ntp.engine.generation import Generation
+from megatron_ntp.engine.remote_optimizer import RemoteOptimizer
+from megatron_ntp.engine.role import Process, Role, StepNews
+from megatron_ntp.engine.trainer import Built, Loop, Report, Schedule, StepOutcome
+from megatron_ntp.engine.verification import Mismatch
+from megatron_ntp.errors import GenerationAborted
+from megatron_ntp.layout import coverage
+from megatron_ntp.layout.shards import StageShards
+from megatron_ntp.model.token_groups import TokenGroups
+from megatron_ntp.protocol.messages import Warm
+from megatron_ntp.reshard.degraded_end import DegradedEnd
+from megatron_ntp.reshard.group import ReshardGroup, shares_of
+
+_MADE_UP_WEIGHTS = 0.02
+
+
+class DegradedRole(Role):
+    def __init__(self, generation: Generation, loop: Loop, process: Process) -> None:
+        super().__init__(generation, loop, process)
+        generation.cleanup.enter_context(
+            patches.handled_by(DegradedBuild(generation, loop.settings))
+        )
+        self._outcome: StepOutcome | None = None
+
+    # Set-up.
+
+    def build_optimizer(
+        self, config: OptimizerConfig, build: Callable[[], MegatronOptimizer]
+    ) -> MegatronOptimizer:
+        return RemoteOptimizer(config, self._await_outcome)
+
+    def set_up_model(self, set_up: Callable[[], Built]) -> Built:
+        generation, built = self.generation, super().set_up_model(set_up)
+        self.fire_recovery_drill()
+        ddp.stop_gathering_parameters(built.chunks)
+        generation.publish(f"shares{generation.link.rank}", shares_of(built.chunks))
+        shards, state = generation.fetch(f"stage{generation.stage}")
+        self.shards = StageShards.from_json(shards)
+        self._require_whole_tensors()
+        self.loop.load_state(state)
+        self.take_over_fp8_scales()
+        parts = generation.layout.healthy_degree if self.loop.settings.sequence_parallel else 1
+        token_groups = TokenGroups(unwrap_model(built.chunks[0]).padding, parts)
+        generation.cleanup.enter_context(patches.handled_by(token_groups))
+        return built
+
+    def _require_whole_tensors(self) -> None:
+        generation = self.generation
+        tp_groups = [
+            replica[generation.stage] for replica in generation.layout.teams[generation.team]
+        ]
+        if generation.link.rank == tp_groups[0][0]:
+            shares = [[generation.fetch(f"shares{rank}") for rank in group] for group in tp_groups]
+            if flaw := coverage.first_flaw(self.shards.params, shares):
+                raise Mismatch(f"its ranks do not hold the whole model: {flaw}")
+
+    @contextmanager
+    def joining(self) -> Iterator[None]:
+        generation = self.generation
+        if generation.follows_another and self._can_rehearse():  # at a launch, all start cold
+            self._rehearse()
+        generation.link.send(Warm(generation.link.rank, generation.number))
+        if generation.fetch("is refined"):
+            self.assigner.refine()
+        group, may_hook = generation.form_reshard_group(), not self.loop.settings.cuda_graphs
+        place = generation.tp_rank, generation.degree
+        self.connect(DegradedEnd(group, self.built.chunks, self.shards, *place, may_hook))
+        self.begin_step()
+        self.reseed()
+        self.assigner.admit(self.loop.iteration() + 1)
+        self.loop.start_drawing_data()
+        yield
+        raise RuntimeError("a degraded team's loop has ended before the healthy teams' has")
+
+    def _can_rehearse(self) -> bool:
+        """The forward step may need what the script's callbacks have set."""
+        if not self.loop.settings.has_step_callbacks:
+            return True
+        vote = torch.tensor(int(self.loop.has_run_callbacks), device=device.current())
+        dist.all_reduce(vote, dist.ReduceOp.MIN)
+        return bool(vote)
+
+    def _rehearse(self) -> None:
+        """A pass on made-up weights, which compiles the kernels and connects the team's groups."""
+        for param in (param for chunk in self.built.chunks for param in chunk.parameters()):
+            param.data.normal_(std=_MADE_UP_WEIGHTS)  # zeros would send all tokens to one expert
+        microbatch = self.trials.sample_microbatch()
+        with self.trials.one_microbatch(
+            self.forward_step, self.data, microbatch, is_rehearsal=True
+        ):
+            device.synchronize()
+
+    # A step.
+
+    def exchange_news(self, reshard: ReshardGroup) -> None:
+        """It waits here while the healthy ranks evaluate or save, and when they have finished."""
+        chunks, optimizer, scheduler = self.built
+        news = StepNews(*reshard.news.receive())
+        self.loop.load_state(news.loop)
+        restore_scheduler(scheduler, news.scheduler)
+        optimizer.follow(news.optimizer)
+        if news.expert_biases:
+            torch._foreach_copy_(routers.expert_biases(chunks), news.expert_biases)
+
+    def take_step(self, step: Callable[[], StepOutcome]) -> StepOutcome:
+        generation, drills, iteration = self.generation, self.process.drills, self.loop.iteration()
+        if drills.any_in(iteration + 1):
+            generation.wait_for_commit(iteration - iteration % generation.snapshot_interval)
+            if generation.is_over:
+                raise GenerationAborted
+        drills.fire("param-sync", iteration + 1)
+        self._outcome = None
+        step()
+        return self._await_outcome()
+
+    def run_schedule(self, schedule: Schedule, **options: Any) -> list[Report]:
+        step = self.loop.iteration() + 1
+        options["forward_step_func"] = self.process.drills.around(
+            options["forward_step_func"], step
+        )
+        reports = super().run_schedule(schedule, **options)
+        self.readings.take_final_norms(self.built.chunks)
+        return reports
+
+    def after_backward(self) -> None:
+        self.process.drills.fire("grad-sync", self.loop.iteration() + 1)
+
+    def _await_outcome(self) -> StepOutcome:
+        assert self.reshard
+        if self._outcome is None:
+            self.process.drills.fire("optimizer", self.loop.iteration() + 1)
+            self._outcome = StepOutcome(*self.reshard.news.receive())
+        return self._outcome
+
+    @contextmanager
+    def running_callback(self, name: str, is_once: bool) -> Iterator[None]:
+        """This rank is numbered after the healthy ones, so that it does no first rank's work."""
+        generation, healthy = self.generation, self.generation.layout.healthy
+        with super().running_callback(name, is_once), ExitStack() as stack:
+            stack.enter_context(groups.numbered_from(len(generation.layout.healthy_ranks)))
+            stack.callback(parallel_state.set_data_parallel_rank, None)
+            dp_rank = len(healthy) // generation.topology.cp + generation.dp_rank
+            parallel_state.set_data_parallel_rank(dp_rank)
+            yield
+
+    @contextmanager
+    def saving(self, iteration: int) -> Iterator[None]:
+        self.process.drills.fire("checkpoint", iteration)
+        yield

@@ -1,0 +1,40 @@
+"""Has the trainer's own set-up make a degraded team's process groups and its uneven model."""
+
+from collections.abc import Callable
+from typing import Any
+
+from megatron_ntp.compat.patches import handles
+from megatron_ntp.engine.generation import Generation
+from megatron_ntp.engine.trainer import Settings
+from megatron_ntp.layout.groups import RaggedRanks
+from megatron_ntp.model.gpt import UnevenGPTModel
+
+
+class DegradedBuild:
+    def __init__(self, generation: Generation, settings: Settings) -> None:
+        self._generation, self._settings = generation, settings
+
+    @handles("initialize_model_parallel")
+    def initialize_model_parallel(
+        self, stock: Callable[..., Any], tensor_model_parallel_size: int, *args: Any, **kwargs: Any
+    ) -> Any:
+        degrees = self._generation.team_degrees
+        if self._settings.has_experts:
+            kwargs.update(expert_tensor_parallel_size=1, expert_model_parallel_size=sum(degrees))
+        else:
+            kwargs.update(expert_tensor_parallel_size=degrees[0])
+        return stock(degrees[0] if len(set(degrees)) == 1 else 1, *args, **kwargs)
+
+    @handles("RankGenerator")
+    def new_rank_generator(self, stock: Callable[..., Any], **sizes: Any) -> Any:
+        if len(set(self._generation.team_degrees)) == 1 or sizes["ep"] > 1:
+            return stock(**sizes)
+        return RaggedRanks(self._generation.team_degrees, sizes["cp"], sizes["pp"])
+
+    @handles("GPTModel.__new__")
+    def new_model(self, stock: Callable[[type], UnevenGPTModel], requested: type) -> UnevenGPTModel:
+        generation, settings, model = self._generation, self._settings, stock(UnevenGPTModel)
+        model.tokens = settings.seq_length // generation.topology.cp
+        model.tokens *= settings.micro_batch_size if settings.packs_sequences else 1
+        model.expert_loads = generation.fetch(f"loads{generation.stage}")
+        return model

@@ -1,0 +1,113 @@
+"""A healthy rank's use of the mirror: a snapshot before each step, and a restore after a stop."""
+
+from collections.abc import Callable
+from functools import cache, partial
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+
+from megatron_ntp import device
+from megatron_ntp.config import NtpConfig
+from megatron_ntp.engine.generation import Generation
+from megatron_ntp.engine.trainer import Loop
+from megatron_ntp.layout.mirror import Key, Mirror
+from megatron_ntp.layout.placement import ranks_in_stage
+from megatron_ntp.layout.shards import StageShards
+from megatron_ntp.protocol.messages import Commit, Mirrored, Restored
+from megatron_ntp.snapshots import budget
+from megatron_ntp.snapshots.lag import MirrorLag
+from megatron_ntp.snapshots.restore import SnapshotReader
+from megatron_ntp.snapshots.scales import Fp8Scales
+from megatron_ntp.snapshots.snapshot import Snapshots
+from megatron_ntp.snapshots.state import TrainingState
+
+
+class Mirroring:
+    def __init__(
+        self,
+        generation: Generation,
+        loop: Loop,
+        state: TrainingState,
+        shards: StageShards,
+        scales: Fp8Scales | None,
+        config: NtpConfig,
+        report_error: Callable[[BaseException], None],
+    ) -> None:
+        self._generation, self._loop, self._report_error = generation, loop, report_error
+        self._state, self._shards, self._scales = state, shards, scales
+        self._last: int | None = None
+        """The iteration of this generation's last snapshot."""
+        if scales:
+            scales.capture()  # a checkpoint's, if one was loaded
+            state.buffers.append(scales.table)
+        agent = generation.agent_of(generation.link.rank)
+        stores = [generation.connect_mirror(holder) for holder in generation.mirror.holders(agent)]
+        key = Key(generation.number, generation.link.rank, 0)
+        self._snapshots = Snapshots(state, shards, generation.group_rank, key, stores)
+        generation.cleanup.callback(self._snapshots.close)
+        self.wait_until_copied = self._snapshots.wait_until_copied
+        self._owners_in_agent = [generation.agent_of(rank) for rank in generation.world].count(
+            agent
+        )
+        if not generation.resume:
+            ranks, teams = generation.healthy_ranks_on_machine, len(generation.layout.healthy_teams)
+            needed = budget.peak_bytes(self._snapshots.nbytes, teams, ranks, len(stores))
+            budget.require(needed, config.mirror_memory)
+            dist.barrier()  # a slower rank would count the others' slots as memory in use
+        self._snapshots.prepare()
+        sent = self._snapshots.nbytes * self._owners_in_agent if stores[1:] else None
+        self._lag = MirrorLag(config.snapshot_interval, sent, is_silent=dist.get_rank() > 0)
+
+    def restore(self, mirror: Mirror) -> Restored:
+        generation = self._generation
+        writers = ranks_in_stage(mirror.layout.healthy, generation.stage)
+        connect = cache(generation.connect_mirror)
+        reader = SnapshotReader(mirror, writers, generation.agent_of, connect)
+        place = generation.link.rank, generation.group_rank
+        numbers = reader.restore(self._state, self._shards, *place)
+        if self._loop.settings.gathers_in_fp8:
+            self.share_scales()  # the weights are quantized with them
+        self._state.rebuild_parameters()
+        self._loop.load_state(numbers["loop"])
+        self._lag.is_silent |= numbers["lag_is_silent"]  # so that a job says it once
+        dist.all_reduce(bytes_moved := torch.tensor(reader.bytes_read, device=device.current()))
+        return Restored("peers", int(bytes_moved))
+
+    def share_scales(self) -> None:
+        """Give all of a stage's healthy ranks the same fp8 scales, if the model has any."""
+        if self._scales:
+            stage = parallel_state.get_amax_reduction_group(with_context_parallel=True)
+            dist.all_reduce(self._scales.table, dist.ReduceOp.MAX, stage)
+            self._scales.apply()
+
+    def is_due(self, iteration: int) -> bool:
+        return self._last is None or iteration % self._generation.snapshot_interval == 0
+
+    def await_last_commit(self) -> Commit | None:
+        """The next snapshot overwrites the one before the last, which is needed until then.
+
+        None before a generation's first snapshot, and once the generation is over.
+        """
+        if self._last is None:
+            return None
+        with self._lag.waiting():
+            return self._generation.wait_for_commit(self._last)
+
+    def start_snapshot(self, iteration: int) -> None:
+        self._last = iteration
+        if self._scales:
+            self._scales.capture()
+        self._state.refresh()
+        numbers = self._state.numbers() | {"iteration": iteration, "loop": self._loop.state()}
+        numbers["lag_is_silent"] = self._lag.is_silent
+        self._snapshots.start(numbers, partial(self._snapshot_done, iteration))
+
+    def _snapshot_done(self, iteration: int, error: BaseException | None) -> None:
+        generation = self._generation
+        if generation.aborter.is_cut:
+            return  # the GPU's state cannot be trusted after an abort
+        if error:
+            self._report_error(error)
+        else:
+            generation.link.send(Mirrored(generation.number, iteration, self._owners_in_agent))

@@ -1,0 +1,220 @@
+"""What healthy and degraded ranks do alike, which is the order of a step. These are the `Hooks`."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from megatron.core.optimizer import MegatronOptimizer, OptimizerConfig
+from megatron.core.utils import unwrap_model
+
+from megatron_ntp.compat import patches
+from megatron_ntp.compat.comm import groups
+from megatron_ntp.config import NtpConfig
+from megatron_ntp.engine.assignment import Assigner
+from megatron_ntp.engine.drills import Drills
+from megatron_ntp.engine.generation import Generation
+from megatron_ntp.engine.lockstep import LockstepGuard
+from megatron_ntp.engine.readings import Readings
+from megatron_ntp.engine.retained import RetainedState
+from megatron_ntp.engine.runner import Learnt, Runner
+from megatron_ntp.engine.trainer import (
+    Built,
+    Data,
+    ForwardStep,
+    Loop,
+    LoopState,
+    ModelBuilder,
+    Report,
+    Schedule,
+    StepOutcome,
+)
+from megatron_ntp.engine.trial import Trials
+from megatron_ntp.engine.verification import Verifier, steps_between_checks
+from megatron_ntp.health.gpu_watch import GpuWatch
+from megatron_ntp.layout.shards import StageShards
+from megatron_ntp.model.fp8 import has_delayed_scaling
+from megatron_ntp.reshard.group import ReshardGroup
+from megatron_ntp.snapshots.scales import Fp8Scales
+
+# Megatron adds up to a few thousand to a seed, for the stage and the TP rank.
+_SEEDS_PER_STEP = 10_007
+_SEED_LIMIT = 2**31 - 2**20
+
+
+@dataclass(frozen=True)
+class Process:
+    """What a rank has for as long as it lives."""
+
+    config: NtpConfig
+    drills: Drills
+    gpu_watch: GpuWatch
+    retained: RetainedState
+    learnt: Learnt
+    report_error: Callable[[BaseException], None]
+
+
+class StepNews(NamedTuple):
+    """What the healthy ranks have at a step's start, and a degraded rank takes over."""
+
+    loop: LoopState
+    optimizer: dict[str, Any]
+    scheduler: dict[str, Any]
+    expert_biases: list[Any]
+
+
+class Role:
+    built: Built
+    trials: Trials
+    shards: StageShards
+
+    def __init__(self, generation: Generation, loop: Loop, process: Process) -> None:
+        self.generation, self.loop, self.process = generation, loop, process
+        self.assigner = Assigner(generation, loop.settings, process.config.batch_policy)
+        self.readings = Readings(generation)
+        generation.cleanup.enter_context(patches.handled_by(self.readings))
+        self._guard = LockstepGuard(generation, self.assigner.is_stock)
+        self.scales: Fp8Scales | None = None
+        self.reshard: ReshardGroup | None = None
+        self._has_begun_step = self.is_in_step = False
+        self._steps_together = 0
+        """That healthy and degraded teams have taken in this generation."""
+
+    # Set-up.
+
+    def set_up_tp_overlap(self, set_up: Callable[[], None]) -> None:
+        self.process.retained.set_up_tp_overlap(set_up)
+
+    def model_builder(self, build: ModelBuilder) -> ModelBuilder:
+        return self.process.retained.modules.builder(build)
+
+    def build_optimizer(
+        self, config: OptimizerConfig, build: Callable[[], MegatronOptimizer]
+    ) -> MegatronOptimizer:
+        return build()
+
+    def set_up_model(self, set_up: Callable[[], Built]) -> Built:
+        generation, retained = self.generation, self.process.retained
+        self.built = retained.set_up_model(set_up)
+        self.trials = Trials(generation, self.loop, self.assigner, self.built, retained.graphs)
+        self._runner = Runner(
+            generation, self.loop, self.assigner, self.trials, self.process.learnt
+        )
+        return self.built
+
+    def fire_recovery_drill(self) -> None:
+        resume = self.generation.resume
+        self.process.drills.fire("recovery", resume.iteration + 1 if resume else 0)
+
+    def take_over_fp8_scales(self) -> None:
+        """If the model has delayed scaling."""
+        if not has_delayed_scaling(self.built.chunks[0].config):
+            return
+        if not self.assigner.is_stock:
+            # TE reduces amaxes in each microbatch, of which replicas now have unequal numbers.
+            for chunk in self.built.chunks:
+                unwrap_model(chunk).config.tp_only_amax_red = True
+        self.scales = Fp8Scales(self.built.chunks, self.shards)
+
+    def reseed(self) -> None:
+        """Fresh dropout masks, which differ between ranks just where stock's do."""
+        seed = self.loop.settings.seed + _SEEDS_PER_STEP * (self.loop.iteration() + 1)
+        self.loop.set_random_seed(1 + seed % _SEED_LIMIT)
+
+    @contextmanager
+    def training(self, forward_step: ForwardStep, data: Data) -> Iterator[None]:
+        self.forward_step, self.data = forward_step, data
+        with self.joining():
+            yield
+
+    def joining(self) -> AbstractContextManager[None]:
+        """Around the loop over steps. Degraded teams join before it, or in `prepare_step`."""
+        raise NotImplementedError
+
+    def connect(self, reshard: ReshardGroup) -> None:
+        self.reshard = reshard
+        self.generation.cleanup.callback(reshard.close)
+        self._runner.connect(reshard)
+        self._verifier = Verifier(self.generation, self.trials, self.shards, reshard)
+        if self.scales:
+            reshard.largest(self.scales.table)
+            self.scales.apply()
+
+    # A step.
+
+    def begin_step(self) -> None:
+        if self._has_begun_step:
+            return
+        self._has_begun_step = True
+        self._guard.step_begins()
+        self.process.gpu_watch.between_steps()
+        self.prepare_step()
+        if self.reshard:
+            self.exchange_news(self.reshard)
+            if not self._steps_together and self.loop.settings.has_step_callbacks:
+                self.reshard.pass_parameters()
+
+    def prepare_step(self) -> None:
+        """Before any dealings with the other kind of team."""
+
+    def exchange_news(self, reshard: ReshardGroup) -> None:
+        raise NotImplementedError
+
+    def run_step(self, step: Callable[[], StepOutcome]) -> StepOutcome:
+        self.begin_step()
+        if self.is_check_due():
+            self.before_check()
+            self._verifier.check(self.forward_step, self.data)
+        self.is_in_step = True
+        with self.readings.step(self.loop.iteration() + 1):
+            outcome = self.take_step(step)
+        self.is_in_step = False
+        if self.reshard:
+            self._steps_together += 1
+            # With an overlapped gather, no rank has the new weights before its next forward pass.
+            is_gathered = not self.built.chunks[0].ddp_config.overlap_param_gather
+            if self.loop.settings.has_step_callbacks and is_gathered:
+                self.reshard.pass_parameters()
+        self._has_begun_step = False
+        return outcome
+
+    def is_check_due(self) -> bool:
+        if not self.reshard:
+            return False
+        if not self._steps_together:
+            check = self.assigner.granularity.least + self.assigner.bubble
+            check *= 1 if len(self.generation.layout.healthy_teams) > 1 else 2  # with the nudge
+            step = self.loop.microbatches() + self.assigner.bubble
+            has_graphs = bool(self.loop.settings.cuda_graphs)
+            self._check_interval = steps_between_checks(check, step, has_graphs)
+        return self._steps_together % self._check_interval == 0
+
+    def before_check(self) -> None: ...
+
+    def take_step(self, step: Callable[[], StepOutcome]) -> StepOutcome:
+        raise NotImplementedError
+
+    def run_schedule(self, schedule: Schedule, **options: Any) -> list[Report]:
+        if options["forward_only"]:
+            return self._runner.evaluate(schedule, **options)
+        nominal = options["num_microbatches"]
+        share = self.assigner.share(nominal, self.loop.iteration() + 1)
+        self.readings.weight = share.weight / nominal
+
+        def after_backward() -> None:
+            self._guard.stop_watching()
+            self.after_backward()
+
+        with self._guard.in_schedule():
+            return self._runner.train(schedule, share, after_backward, **options)
+
+    def after_backward(self) -> None:
+        """Before the gradients are finalized."""
+
+    @contextmanager
+    def running_callback(self, name: str, is_once: bool) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(self._guard.in_callback(name, is_once))
+            if is_once and self.generation.follows_another:
+                stack.enter_context(groups.without_barriers())  # the others will not come
+            yield

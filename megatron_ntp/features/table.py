@@ -1,0 +1,55 @@
+"""What follows from the table of Megatron's features, whose rows are in the two modules below.
+
+`check` and `run` take their verdicts from it, and `scripts/feature_tables.py` writes it into the
+docs. It imports neither torch nor Megatron.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+from megatron_ntp.compat.stdlib import set_attributes
+from megatron_ntp.features.rows import Same, Supported, Unsupported
+from megatron_ntp.features.supported import SUPPORTED
+from megatron_ntp.features.unsupported import UNSUPPORTED
+
+FEATURES = [*SUPPORTED, *UNSUPPORTED]
+
+
+def unsupported(flag: str) -> Unsupported | None:
+    return next((row for row in UNSUPPORTED if row.has(flag)), None)
+
+
+def _options(rows: Iterable[Supported]) -> dict[str, Any]:
+    changes = (row.degraded for row in rows if not isinstance(row.degraded, Same))
+    return {name: value for change in changes for name, value in change.options.items()}
+
+
+def _set(options: dict[str, Any], configs: Iterable[Any]) -> None:
+    """Sets each option in whichever of Megatron's configs has a field of that name."""
+    for config in configs:
+        set_attributes(config, **{name: options[name] for name in options if hasattr(config, name)})
+
+
+def degraded_options() -> dict[str, Any]:
+    return _options(SUPPORTED)
+
+
+def set_degraded_options(*configs: Any) -> None:
+    _set(degraded_options(), configs)
+
+
+def set_narrow_options(*configs: Any) -> None:
+    """For any team that has not the shape of the job's launch."""
+    _set(_options(row for row in SUPPORTED if row.needs_nominal_shape), configs)
+
+
+def reset_global_state(args: Any) -> None:
+    for reset in (row.reset for row in SUPPORTED if row.reset):
+        if not reset.is_retained and (reset.only_with is None or getattr(args, reset.only_with)):
+            reset.clear()
+
+
+def reset_retained_state() -> None:
+    for reset in (row.reset for row in SUPPORTED if row.reset):
+        if reset.is_retained:
+            reset.clear()

@@ -1,0 +1,161 @@
+"""The features of Megatron that NTP refuses, and why."""
+
+from megatron_ntp.features.rows import Unsupported
+
+UNSUPPORTED = [
+    Unsupported(
+        name="Quantile balancing, and a budget of tokens for each rank",
+        flags="moe-router-load-balancing-type moe-router-quantile-* moe-router-qb-* "
+        "moe-expert-rank-capacity-factor moe-paged-*",
+        reason="a degraded replica's ranks hold other tokens and experts than these are sized for; "
+        "--moe-router-enable-expert-bias and --moe-expert-capacity-factor work",
+        only={"moe-router-load-balancing-type": ["quantile_balancing"]},
+    ),
+    Unsupported(
+        name="Experts' exchanges through NCCL's own windows, or in one kernel",
+        flags="moe-flex-dispatcher-backend moe-ncclep-* moe-*wd-dtype moe-virtual-* "
+        "moe-megakernel-*",
+        reason="their memory is registered with communicators that a fault aborts; "
+        "--moe-flex-dispatcher-backend deepep and hybridep work",
+        unless={"moe-flex-dispatcher-backend": ["deepep", "hybridep"]},
+    ),
+    Unsupported(
+        name="Other layouts of experts",
+        flags="moe-single-grouped-* moe-use-grouped-tensor moe-*glu-interleave-size "
+        "moe-latent-size moe-use-norm-before-up-proj moe-shortcut-* moe-num-hash-layers "
+        "use-grouped-gemm-for-shared-expert",
+        reason="resharding knows a weight for each expert, with its gate and up projection as two "
+        "blocks",
+    ),
+    Unsupported(
+        name="Upcycling, and replayed or traced routing",
+        flags="moe-*upcycling* moe-enable-routing-replay moe-routing-trace-* "
+        "moe-training-matches-inference moe-ep-invariant-combine",
+        reason="they expect one model, built once, for the whole job",
+    ),
+    Unsupported(
+        name="Context parallelism by heads, or of varying size",
+        flags="hierarchical-context-parallel-sizes *dynamic-context-parallel* cp-comm-type "
+        "max-seqlen-per-dp-cp-rank linear-cp-* attention-cp-layout",
+        reason="a degraded replica's heads do not divide over its context peers, and its groups "
+        "are fixed",
+        unless={"cp-comm-type": ["p2p", "allgather"]},
+    ),
+    Unsupported(
+        name="Packing across replicas, and samples of varying length",
+        flags="*varlen* sequence-packing-scheduler pad-packed-seq-alignment "
+        "max-seq-length-per-sample decoder-seq-length sft-loss-log-mode",
+        reason="a degraded replica pads and assigns only microbatches of one fixed length",
+    ),
+    Unsupported(
+        name="Other architectures",
+        flags="experimental-attention-variant *hybrid-model hybrid-* heterogeneous-* "
+        "wide-residual* enable-mhc-connections mla-down-proj-fusion mrope-section",
+        reason="a degraded replica can split only GPT layers with ordinary or latent attention",
+    ),
+    Unsupported(
+        name="Variants of multi-token prediction",
+        flags="*-mtp keep-mtp-* mtp-ce-* mtp-detach-* mtp-hsm mtp-hybrid-* mtp-k[dl]-* "
+        "mtp-loss-early-* mtp-normalize-* mtp-standalone",
+        reason="a degraded replica's padding has been checked only with plain --mtp-num-layers",
+    ),
+    Unsupported(
+        name="Fused layers that hide their weights",
+        flags="use-transformer-engine-op-fuser use-grouped-gemm-for-dense-mlp "
+        "mlp-chunks-for-training distribute-saved-activations symmetric-ar-type "
+        "batch-invariant-mode test-mode te-precision-config-file use-kitchen-attention "
+        "kitchen-* transformer-impl",
+        reason="they assume an even split",
+        unless={"transformer-impl": ["local"]},
+    ),
+    Unsupported(
+        name="Sharded weights and hybrid sharding",
+        flags="*fsdp* *sharding-strategy enable-full-sharding-in-hsdp overlap-outer-communication "
+        "suggested-communication-unit-size keep-fp8-transpose-cache "
+        "no-gradient-reduce-div-fusion *tensor-parallel-num-* gtp-* "
+        "*num-distributed-optimizer-instances",
+        reason="resharding and the mirror know only DDP's buckets, with one optimizer shard a "
+        "replica",
+    ),
+    Unsupported(
+        name="Other gradient reductions",
+        flags="ddp-param-name-patterns-* save-wgrads-interval",
+        reason="a degraded replica's gradients reach only the bucket's shard that a rank owns",
+    ),
+    Unsupported(
+        name="Optimizers with state for whole rows or matrices",
+        flags="optimizer layer-wise-param-layout",
+        reason="the mirror has a value for each weight, in equal shards of DDP's buckets; "
+        "adam, sgd, muon and lion work, with the padded layout",
+        only={"optimizer": ["adaptive_muon", "soap"]},
+    ),
+    Unsupported(
+        name="Other schedules and updates",
+        flags="embedding-min-norm freeze-all-layers step-lr-rescale-* max-steps",
+        reason="a fault restores only Megatron's plain schedule, and trained weights",
+    ),
+    Unsupported(
+        name="Optimizer state in fp16 or fp8",
+        flags="main-params-dtype exp-avg-dtype exp-avg-sq-dtype",
+        reason="it has a scale for each shard, and a fault cuts the shards anew; bf16 works",
+        unless={"exp-avg-dtype": ["bf16"], "exp-avg-sq-dtype": ["bf16"]},
+    ),
+    Unsupported(
+        name="fp4, a script's own quantizers, and an output layer in fp8",
+        flags="fp4-* fp8-recipe fp8-output-proj cross-entropy-mxfp8-grad",
+        reason="a degraded replica's widths and vocabulary are not aligned to their blocks; "
+        "Megatron's other --fp8-recipe values work",
+        only={"fp8-recipe": ["custom"]},
+    ),
+    Unsupported(
+        name="CUDA graphs of a whole step",
+        flags="cuda-graph-impl optimizer-cuda-graph",
+        reason="they have the reduction over replicas, which a degraded one must join between "
+        "kernels; --cuda-graph-impl local and transformer_engine work",
+        only={"cuda-graph-impl": ["full_iteration"]},
+    ),
+    Unsupported(
+        name="Registered buffers, and other transports",
+        flags="use-nccl-ub disable-symmetric-registration use-sharp sharp-enabled-group "
+        "tp-comm-bootstrap-backend pipeline-model-parallel-comm-backend use-ring-exchange-p2p",
+        reason="they outlive the communicators that a fault aborts",
+        unless={"tp-comm-bootstrap-backend": ["gloo"]},
+    ),
+    Unsupported(
+        name="Checkpoints that cannot be resumed as they are",
+        flags="use-mp-args-from-checkpoint-args non-persistent-ckpt-type non-persistent-local-* "
+        "replication*",
+        reason="they tie a checkpoint to one layout of ranks; "
+        "--non-persistent-ckpt-type global works",
+        unless={"non-persistent-ckpt-type": ["global"]},
+    ),
+    Unsupported(
+        name="Other orders of samples",
+        flags="dataloader-type no-data-sharding full-validation multiple-validation-sets "
+        "iterations-to-skip phase-transition-iterations train-full-dataset "
+        "result-rejected-tracker-filename",
+        reason="NTP assigns runs of microbatches from Megatron's single-pass and cyclic samplers",
+        unless={"dataloader-type": ["single", "cyclic"]},
+    ),
+    Unsupported(
+        name="Other ways to start or restart ranks",
+        flags="lazy-mpu-init fake-process-group "
+        "adlr-autoresume exit-signal-handler-for-training "
+        "fault-injector-* yaml-cfg data-parallel-random-init "
+        "ckpt-pg-tensors-cache-* create-*all-gather-group*",
+        reason="NTP numbers the ranks, and decides which of them train",
+    ),
+    Unsupported(
+        name="Megatron's reruns",
+        flags="rerun-mode error-injection-*",
+        reason="they assume one world; NTP replays a suspect step on other GPUs instead",
+        unless={"rerun-mode": ["disabled"]},
+        turns_off={"rerun-mode": "disabled"},
+    ),
+    Unsupported(
+        name="Jobs other than pre-training",
+        flags="skip-train perform-rl-step ckpt-convert-format logits-save-dir logits-load-dir "
+        "vision-pretraining",
+        reason="degraded replicas only train",
+    ),
+]

@@ -1,0 +1,1 @@
+"""What a rank notices about itself and its GPU."""

@@ -1,1 +1,0 @@
-"""The life of a rank: its generations, its two roles, and the features that it accepts."""

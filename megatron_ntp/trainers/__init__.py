@@ -1,0 +1,1 @@
+"""One folder for each training loop that the engine can run."""

@@ -1,0 +1,56 @@
+"""Which checkpoint, if any, a generation's healthy ranks load."""
+
+import os
+from argparse import Namespace
+from contextlib import suppress
+
+from megatron.training import get_args
+from megatron.training.checkpointing import get_checkpoint_tracker_filename
+from megatron.training.config import PretrainConfigContainer
+
+from megatron_ntp.compat.megatron_lm.release import non_persistent_directory, set_options
+from megatron_ntp.errors import UserError
+from megatron_ntp.trainers.megatron_lm.publishing import Age, abandon_drafts
+
+
+def _roots(directory: str | None) -> list[str]:
+    directories = [directory, directory and non_persistent_directory(get_args(), directory)]
+    return [each for each in directories if each]
+
+
+def _trackers(directory: str | None) -> list[str]:
+    """The files that name the last checkpoint of each kind, of which Megatron loads the later."""
+    return [get_checkpoint_tracker_filename(each) for each in _roots(directory)]
+
+
+def fence(age: Age) -> None:
+    """From here on, no earlier generation can publish a save."""
+    for root in _roots(get_args().save):
+        abandon_drafts(root, age)
+
+
+def saved_since(launched: float) -> int:
+    """The last iteration that this launch has saved in full, or 0."""
+    saved = [0]
+    for tracker in _trackers(get_args().save):
+        with suppress(OSError, ValueError), open(tracker) as file:
+            saved += [int(file.read())] if os.path.getmtime(tracker) >= launched else []
+    return max(saved)
+
+
+def load_nothing(args: Namespace, cfg: PretrainConfigContainer) -> None:
+    set_options(args, cfg, load=None, pretrained_checkpoint=None)
+
+
+def load_latest(args: Namespace, cfg: PretrainConfigContainer, launched: float) -> None:
+    """For a job that has trained and then lost both copies of a shard."""
+    lost = "both copies of a shard of the training state are lost"
+    if saved_since(launched):
+        if args.no_save_optim:
+            raise UserError(f"{lost}, and --no-save-optim has left it out of the checkpoints")
+        # Flags meant for the first load must not apply to the job's own checkpoint.
+        first_load_only = {"ckpt_step": None, "override_ckpt_iteration": None, "finetune": False}
+        set_options(args, cfg, load=args.save, load_optim=True, load_rng=True, **first_load_only)
+    elif args.finetune or not any(map(os.path.exists, _trackers(args.load))):
+        # Pretrained weights would have the job start from step 1 again.
+        raise UserError(f"{lost}, and there is no checkpoint to resume from")

@@ -1,0 +1,126 @@
+"""Has Megatron-LM's dataloaders draw this rank's share of each step, in stock's order."""
+
+import copy
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from megatron.training import get_args
+
+from megatron_ntp.compat.data import LoaderWorkers
+from megatron_ntp.compat.megatron_lm import release
+from megatron_ntp.compat.patches import handles
+from megatron_ntp.engine import samplers
+from megatron_ntp.engine.assignment import Assigner
+from megatron_ntp.layout import batch
+from megatron_ntp.trainers.megatron_lm.datasets import Datasets
+
+
+class _HeldBack:
+    """A training loader that draws nothing until it is known which teams take the next step."""
+
+    def __init__(self, build: Callable[[], Any]) -> None:
+        self._build = build
+        self._batches: Iterator[Any] = iter(())
+
+    def __iter__(self) -> Iterator[Any]:
+        return self
+
+    def __next__(self) -> Any:
+        return next(self._batches)
+
+    def sample_microbatch(self) -> Any:
+        loader, first = self._build(), release.progress()["consumed_train_samples"]
+        indices = range(first, first + get_args().micro_batch_size)
+        return loader.collate_fn([loader.dataset[index % len(loader.dataset)] for index in indices])
+
+    def start(self) -> None:
+        self._batches = iter(self._build())
+
+
+class DataFeed:
+    """Has one generation's data loaders draw what the assigner gives this rank."""
+
+    def __init__(self, assigner: Assigner, is_degraded: bool, datasets: Datasets) -> None:
+        self.assigner, self._is_degraded, self._datasets = assigner, is_degraded, datasets
+        self._held_back: list[_HeldBack] = []
+        self._workers = LoaderWorkers()
+        self._is_training_loader = False
+
+    @handles("build_pretraining_data_loader")
+    def build_pretraining_data_loader(
+        self, stock: Callable[..., Any], dataset: Any, consumed_samples: int
+    ) -> Any:
+        is_for_training = dataset is not None and dataset is self._datasets.training_set
+        offset = consumed_samples - release.progress()["consumed_train_samples"]
+
+        def build() -> Any:
+            self._is_training_loader = is_for_training
+            loader = stock(dataset, release.progress()["consumed_train_samples"] + offset)
+            self._workers.track(loader)
+            return loader
+
+        if is_for_training and self.assigner.has_degraded_teams:
+            self._held_back.append(_HeldBack(build))
+            return self._held_back[-1]
+        return None if self._is_degraded else build()
+
+    def sample_microbatch(self) -> Any:
+        return self._held_back[0].sample_microbatch() if self._held_back else None
+
+    def start(self) -> None:
+        for loader in self._held_back:
+            loader.start()
+
+    def close(self) -> None:
+        self._workers.shut_down()
+
+    @handles("MegatronPretrainingSampler")
+    def new_sampler(
+        self,
+        stock: Callable[..., Any],
+        total_samples: int,
+        consumed_samples: int,
+        micro_batch_size: int,
+        **kwargs: Any,
+    ) -> Any:
+        makes_up = self._is_training_loader and self.assigner.policy == "auto"
+        if self.assigner.is_stock and not makes_up:
+            return stock(total_samples, consumed_samples, micro_batch_size, **kwargs)
+        order = samplers.wrapping_around if makes_up else samplers.in_one_pass
+        sizes = total_samples, consumed_samples, micro_batch_size
+        return self._share_sampler(*sizes, order(total_samples))
+
+    @handles("MegatronPretrainingRandomSampler")
+    def new_cyclic_sampler(
+        self,
+        stock: Callable[..., Any],
+        dataset: Any,
+        total_samples: int,
+        consumed_samples: int,
+        micro_batch_size: int,
+        **kwargs: Any,
+    ) -> Any:
+        sizes = total_samples, consumed_samples, micro_batch_size
+        if self.assigner.is_stock:
+            return stock(dataset, *sizes, **kwargs)
+        replicas = get_args().data_parallel_size
+        order = samplers.in_shuffled_epochs(total_samples, micro_batch_size, replicas)
+        return self._share_sampler(*sizes, order)
+
+    def _share_sampler(
+        self, total: int, consumed: int, micro_batch_size: int, order: samplers.Order
+    ) -> samplers.ShareSampler:
+        args, assigner, first_step = get_args(), self.assigner, release.iteration() + 1
+        # A copy, because the loader's workers run ahead of training.
+        calculator = copy.copy(release.batch_calculator())
+
+        def in_training(consumed: int, steps: int) -> batch.Share:
+            calculator.update(consumed, consistency_check=False)
+            return assigner.share(calculator.get(), first_step + steps)
+
+        def in_evaluation(consumed: int, steps: int) -> batch.Share:
+            nominal = args.eval_global_batch_size // (micro_batch_size * args.data_parallel_size)
+            return assigner.evaluation_share(nominal, micro_batch_size)
+
+        share = in_training if self._is_training_loader else in_evaluation
+        return samplers.ShareSampler(total, consumed, micro_batch_size, share, order)

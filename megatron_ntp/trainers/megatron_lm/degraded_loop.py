@@ -1,0 +1,51 @@
+"""Megatron-LM's loop on a degraded rank: the same loop, without what has an effect outside it."""
+
+from collections.abc import Callable
+from typing import Any
+
+from megatron_ntp.compat.megatron_lm import release
+from megatron_ntp.compat.patches import handles
+from megatron_ntp.engine.generation import Generation
+from megatron_ntp.engine.trainer import LoopState
+from megatron_ntp.features import table as features
+from megatron_ntp.trainers.megatron_lm import checkpoints
+from megatron_ntp.trainers.megatron_lm.loop import Launch, MegatronLoop
+
+
+class DegradedLoop(MegatronLoop):
+    def __init__(self, launch: Launch, generation: Generation) -> None:
+        super().__init__(launch, generation)
+        features.set_degraded_options(*self.configs.values())
+        self.not_followed |= features.degraded_options().keys()
+        release.enter(self.args, self.cfg)
+        checkpoints.load_nothing(self.args, self.cfg)
+
+    def load_state(self, state: LoopState) -> None:
+        super().load_state(state)
+        release.set_options(self.args, self.cfg, train_iters=state["last step"])
+
+    def train(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """The script's own evaluation and its observer of tensors are for healthy ranks too."""
+        without = {"run_eval": lambda **_: None, "tensor_metric_observer": None}
+        kwargs |= {name: without[name] for name in without.keys() & kwargs.keys()}
+        return super().train(stock, *args, **kwargs)
+
+    @handles(
+        "training_log", "evaluate_and_print_results", "should_disable_forward_pre_hook", "clip_qk"
+    )
+    def leave_to_healthy_ranks(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> bool:
+        return False
+
+    @handles("save_checkpoint_and_time")
+    def save_nothing(
+        self, stock: Callable[..., None], iteration: int, *args: Any, **kwargs: Any
+    ) -> None:
+        with self.hooks.saving(iteration):
+            pass
+
+    @handles("checkpoint_and_decide_exit")
+    def await_next_step(self, stock: Callable[..., bool], *args: Any, **kwargs: Any) -> bool:
+        """The healthy ranks say if there is one, before this loop asks if it is done."""
+        stock(*args, **kwargs)
+        self.hooks.begin_step()
+        return False

@@ -1,0 +1,150 @@
+"""Megatron-LM's loop on a healthy rank, which also loads, saves, evaluates and logs."""
+
+import sys
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.training import async_utils, global_vars
+
+from megatron_ntp import device
+from megatron_ntp.compat.megatron_lm import async_saves, release
+from megatron_ntp.compat.patches import handles
+from megatron_ntp.engine.generation import Generation
+from megatron_ntp.engine.trainer import LoopState
+from megatron_ntp.layout import experts
+from megatron_ntp.model.gpt import config_at_degree
+from megatron_ntp.trainers.megatron_lm import checkpoints
+from megatron_ntp.trainers.megatron_lm.log_state import LogState
+from megatron_ntp.trainers.megatron_lm.loop import Launch, MegatronLoop
+from megatron_ntp.trainers.megatron_lm.make_up_steps import MakeUpSteps
+from megatron_ntp.trainers.megatron_lm.observer import Observer
+from megatron_ntp.trainers.megatron_lm.publishing import Publisher, age_of
+
+
+class HealthyLoop(MegatronLoop):
+    def __init__(self, launch: Launch, generation: Generation) -> None:
+        super().__init__(launch, generation)
+        args, cfg = self.args, self.cfg
+        self._log_state = LogState(generation.cleanup)
+        self._already_saved = 0
+        self._samples: int | None = None
+        """In the last step."""
+        if self.is_narrow:
+            self._fall_back()
+        if args.async_save and device.has_lost_a_neighbour():
+            # The checkpoint worker could not open tensors by their GPU's number, so it gets copies.
+            release.set_options(args, cfg, async_ckpt_use_cpu_shm=True)
+        release.enter(args, cfg)
+        if args.rank == 0:
+            checkpoints.fence(age_of(launch.launched, generation.number))
+        if generation.resume:
+            checkpoints.load_nothing(args, cfg)
+        elif generation.has_trained:
+            checkpoints.load_latest(args, cfg, launch.launched)
+
+    def _fall_back(self) -> None:
+        """To a lower even split, as no team is whole."""
+        args, generation, model = self.args, self.generation, self.configs["model options"]
+        grid = generation.degree, 1
+        if args.num_experts:
+            nominal = args.expert_tensor_parallel_size, args.expert_model_parallel_size
+            grid = experts.stock_grid(sum(generation.team_degrees), *nominal)
+        narrow = vars(config_at_degree(model, generation.degree, *grid))
+        changed = {k: v for k, v in narrow.items() if v is not getattr(model, k, v)}
+        release.set_model_options(args, self.cfg, **changed)
+        release.set_options(args, self.cfg, dist_ckpt_optim_fully_reshardable=True)
+
+    def handlers(self) -> list[object]:
+        supervisor, generation = self.launch.supervisor, self.generation
+        observer = Observer(
+            supervisor.link, generation.number, supervisor.drills, supervisor.is_no_garbage
+        )
+        handlers = [self._log_state, Publisher(generation, self.launch.launched), observer, self]
+        return handlers + ([MakeUpSteps(self.cfg)] if self.hooks.assigner.policy == "auto" else [])
+
+    # What the engine asks.
+
+    def state(self) -> LoopState:
+        return super().state() | {"log": self._log_state.state()}
+
+    def load_state(self, state: LoopState) -> None:
+        super().load_state(state)
+        self._log_state.load_state(state["log"])
+        saved = checkpoints.saved_since(self.launch.launched) if dist.get_rank() == 0 else 0
+        dist.all_reduce(last := torch.tensor(saved, device=device.current()))
+        self._already_saved = int(last)
+
+    def finish_saving(self) -> None:
+        self.finish_save(async_utils.maybe_finalize_async_save, blocking=True)
+
+    def request_exit(self) -> None:
+        release.request_exit()
+
+    def log_scalars(self, scalars: dict[str, float], iteration: int) -> None:
+        if iteration % self.args.tensorboard_log_interval:
+            return
+        if writer := global_vars.get_tensorboard_writer():
+            for name, value in scalars.items():
+                writer.add_scalar(name, value, iteration)
+        if wandb := global_vars.get_wandb_writer():
+            wandb.log(scalars, iteration)
+
+    def silence(self) -> None:
+        release.silence()
+
+    # The log.
+
+    def train(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """The training log is shown in every generation."""
+        try:
+            with redirect_stdout(self.stdout):
+                return super().train(stock, *args, **kwargs)
+        finally:
+            sys.stdout = self.stdout
+
+    def count_samples(self, stock: Callable[..., int], *args: Any) -> int:
+        self._samples = super().count_samples(stock, *args)
+        return self._samples
+
+    @handles("num_floating_point_operations")
+    def count_operations(
+        self, stock: Callable[..., float], model: Any, batch_size: int, *args: Any, **kwargs: Any
+    ) -> float:
+        is_stock = self.hooks.assigner.is_stock or self._samples is None
+        return stock(model, batch_size if is_stock else self._samples, *args, **kwargs)
+
+    @handles("training_log", "compute_throughputs_and_append_to_progress_log")
+    def log_for_whole_job(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Some releases divide the job's throughput by this."""
+        own, self.args.world_size = self.args.world_size, self.generation.topology.nominal_size
+        try:
+            return stock(*args, **kwargs)
+        finally:
+            self.args.world_size = own
+
+    # Saves.
+
+    @handles("save_checkpoint_and_time")
+    def save(self, stock: Callable[..., None], iteration: int, *args: Any, **kwargs: Any) -> None:
+        if iteration != self._already_saved:  # a repeated step may have its checkpoint
+            with self.hooks.saving(iteration):
+                stock(iteration, *args, **kwargs)
+
+    @handles("maybe_finalize_async_save")
+    def finish_save(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not release.has_pending_save():
+            return stock(*args, **kwargs)
+        with self.hooks.saving(self.iteration()):
+            return stock(*args, **kwargs)
+
+    @handles("init_persistent_async_worker")
+    def start_save_worker(self, stock: Callable[..., None], rank: int, *args: Any) -> None:
+        # The worker takes this number, modulo the GPUs, for its device.
+        stock(device.current().index or 0, *args)
+
+    @handles("schedule_async_save")
+    def schedule_save(self, stock: Callable[..., None], request: Any) -> None:
+        async_saves.schedule(stock, request)

@@ -1,0 +1,67 @@
+"""Under `--ntp-batch-policy auto`, adds steps until a job has made up for its smaller batches.
+
+What is owed is kept in Megatron's count of skipped samples, which a checkpoint has.
+"""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from megatron.core import num_microbatches_calculator as calculator
+from megatron.training import get_args
+from megatron.training.config import PretrainConfigContainer
+
+from megatron_ntp.compat.megatron_lm import release
+from megatron_ntp.compat.patches import handles
+
+
+class MakeUpSteps:
+    """A handler of patches, on a healthy rank. `cfg` is the run's config."""
+
+    def __init__(self, cfg: PretrainConfigContainer) -> None:
+        self._cfg = cfg
+
+    def _end_at(self, step: int) -> None:
+        release.set_options(get_args(), self._cfg, train_iters=step)
+
+    def _extend(self, finished: int) -> None:
+        skipped = release.progress()["skipped_train_samples"]
+        # Those that --decrease-batch-size-if-needed skips are not owed.
+        by_megatron = calculator.get_current_global_batch_size() - _batch_size()
+        if finished >= self._last_step and skipped > release.iteration() * by_megatron:
+            self._end_at(finished + 1)
+        if finished > self._last_step:  # the validation set was not sized for more evaluations
+            release.set_options(get_args(), self._cfg, eval_interval=sys.maxsize)
+
+    @handles("setup_model_and_optimizer")
+    def set_up(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        built = _, _, self._scheduler = stock(*args, **kwargs)
+        self._last_step = self._cfg.train.train_iters or get_args().train_iters
+        self._evaluates_every = get_args().eval_interval
+        self._extend(release.iteration())
+        return built
+
+    @handles("build_train_valid_test_datasets")
+    def build_datasets(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Their sizes decide their order, so they follow from the flags as they were given."""
+        self._end_at(self._last_step)
+        release.set_options(get_args(), self._cfg, eval_interval=self._evaluates_every)
+        datasets = stock(*args, **kwargs)
+        self._extend(release.iteration())
+        return datasets
+
+    @handles("train_step")
+    def train_step(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        result, step = stock(*args, **kwargs), release.iteration() + 1
+        samples, was_skipped = release.samples_seen(result), result[1]
+        asked = _batch_size() if step <= self._last_step else 0
+        release.add_skipped_samples(asked - samples)
+        if samples != _batch_size() and not (was_skipped or get_args().train_samples):
+            # The schedules then follow the samples, or the added steps would come after them.
+            self._scheduler.step(increment=samples - _batch_size())
+        self._extend(step)
+        return result
+
+
+def _batch_size() -> int:
+    return calculator.get_current_running_global_batch_size()
