@@ -22,6 +22,7 @@ SECTIONS = (
     "short",
     "healthy",
     "degraded",
+    "check",
     "goodput",
     "blend",
     "moe",

@@ -33,12 +33,13 @@ def time_lost(ntp: list[Run], restart: list[Run]) -> list[Row]:
     lost, theirs = ([run.outcome.lost_to_fault for run in runs] for runs in (ntp, restart))
     both = [run.outcome.lost_to_fault + run.outcome.lost_to_return for run in ntp]
     saves = [r.outcome.lost_to_fault + _saving_share(r) * _training(r) for r in restart]
+    stalls = ([run.stall for run in runs] for runs in (ntp, restart))
     schedule = restart[0].schedule
     first = row("time lost to a fault, work redone included", lost, theirs, at_most=LOST_TARGET)
     interval = f"; a save of {schedule.save_seconds:.2f} s every {schedule.save_interval} steps"
     return [
         replace(first, beside=first.beside + interval),
-        row("the stall alone", *([run.stall for run in runs] for runs in (ntp, restart))),
+        row("the stall alone", *stalls, at_most=LOST_TARGET),
         row("with NTP's regrowth, and restart's saves", both, saves, at_most=LOST_TARGET),
         row(
             "time lost, at a fault an hour",

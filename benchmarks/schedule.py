@@ -127,7 +127,6 @@ def _one_period(job: Strategy, name: str, schedule: Schedule, victim: int, phase
 
 
 def _stall(job: Strategy, killed: float) -> float:
-    # Rank 0 is never the victim's teammate, whose first microbatch is only a rehearsal.
     notes = [note for note in job.notes("microbatch") if note["rank"] == 0]
     old = {(note["pid"], note["model"]) for note in notes if note["time"] < killed}
     return next(n["time"] for n in notes if (n["pid"], n["model"]) not in old) - killed

@@ -138,13 +138,14 @@ def _interleave(turns: list[Iterator[bool]]) -> None:
 
 
 class Rota(ExitStack):
-    def __init__(self, directory: Path, workload: Workload) -> None:
+    def __init__(self, directory: Path, workload: Workload, has_light_steps: bool = True) -> None:
         super().__init__()
+        self._light_steps = WARM_UP_STEPS * has_light_steps
         self._directory, self._workload = directory, workload
         self.jobs: dict[str, GatedJob] = {}
 
     def add(self, name: str, flags: str = "", **options: Any) -> GatedJob:
-        flags = f"{self._workload.flags(light_steps=WARM_UP_STEPS)} {flags}"
+        flags = f"{self._workload.flags(light_steps=self._light_steps)} {flags}"
         job = GatedJob(self._directory / name, flags, ranks=self._workload.ranks, **options)
         self.jobs[name] = self.enter_context(job)
         job.warm_up()

@@ -12,11 +12,15 @@ from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
+from megatron.core.utils import unwrap_model
 from megatron.training import get_args
 
 from benchmarks.ranks import instruments
 from megatron_ntp.compat import patches
 from megatron_ntp.compat.megatron_lm import release
+from megatron_ntp.engine import role, verification
+from megatron_ntp.engine.trial import Trials
+from megatron_ntp.model.gpt import UnevenGPTModel
 from megatron_ntp.trainers.megatron_lm import pretrain_gpt
 
 
@@ -32,7 +36,13 @@ class Recorder:
         self._gate: socket.socket | None = None
         self._instrument = ExitStack()
         self._instrument_name: str | None = None
-        self._step = 0
+        self._step, self._is_degraded = 0, False
+        if self.options.get("always_checks"):
+            role.steps_between_checks = self._note_check_interval
+
+    def _note_check_interval(self, *times: Any) -> int:
+        self.note("check_interval", steps=verification.steps_between_checks(*times))
+        return 1
 
     def note(self, kind: str, **fields: Any) -> None:
         origin = {"kind": kind, "rank": self.rank, "pid": os.getpid(), "time": time.time()}
@@ -42,11 +52,13 @@ class Recorder:
         return release.iteration() + 1
 
     def forward_step(self, data: Any, model: Any) -> Any:
-        if not hasattr(model, "is_recorded"):  # each layout builds a new model
+        if Trials.is_running:  # a rehearsal or a check is part of the stall, and trains nothing
+            return pretrain_gpt.forward_step(data, model)
+        if not hasattr(model, "is_recorded"):  # each layout wraps the model anew
             model.is_recorded = True
             self._models += 1
+            self._is_degraded = isinstance(unwrap_model(model), UnevenGPTModel)
         if (step := self.current_step()) != self._step:
-            # Here, and not in `train_step`, which degraded ranks never call.
             self._step = step
             self._switch_instrument(self.options.get("instruments", {}).get(str(step)))
         self.note("microbatch", step=step, model=self._models, cpu=time.process_time())
@@ -62,9 +74,10 @@ class Recorder:
     @patches.handles("train_step")
     def train_step(self, stock: Any, *args: Any, **kwargs: Any) -> Any:
         result = stock(*args, **kwargs)
-        self.note_step()
-        if self.options.get("gate"):
-            self._wait_for_turn()
+        if not self._is_degraded:
+            self.note_step()
+            if self.options.get("gate"):
+                self._wait_for_turn()
         return result
 
     def note_step(self) -> None:

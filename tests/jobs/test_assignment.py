@@ -5,7 +5,7 @@ from collections import defaultdict
 import pytest
 
 from features import INTERLEAVED, LLAMA
-from harness import Spec, assert_same_curve, probed, slow
+from harness import Spec, assert_same_curve, blamed, layouts, probed, slow
 from jobs import OVERLAPPED
 from test_features import survive
 from test_transformer_engine import assert_near
@@ -50,4 +50,12 @@ def test_an_interleaved_pipeline_is_assigned_single_microbatches(jobs, flags):
     job = survive(jobs, spec.but(flags), probe={"steps": True}, step=2)
     passes = [record["rank"] for record in probed(job, "step") if record["step"] == 3]
     assert [passes.count(rank) // 2 for rank in (0, 2)] == [5, 11]  # of two chunks each
+    assert_same_curve(job, jobs.stock(spec))
+
+
+def test_three_interleaved_pipelines_of_three_stages_run_each_microbatch_once(jobs):
+    layers = "--num-layers 6 --num-layers-per-virtual-pipeline-stage 1"
+    spec = Spec(2, 3, 4, f"{layers} --micro-batch-size 1 --global-batch-size 18", pp=3)
+    job = jobs.run(spec, "--ntp-inject-fault 1@2:backward --ntp-inject-fault 2@3:backward")
+    assert blamed(job) == [1, 2] and layouts(job)[-1] == [1, 1, 2] * 3
     assert_same_curve(job, jobs.stock(spec))

@@ -139,6 +139,14 @@ def test_experts(jobs, text, name):
     assert_same_logged_losses(job, jobs.stock(spec))
 
 
+def test_a_fault_after_finished_microbatches_leaves_the_logged_losses_stocks(jobs):
+    spec = moe(2, 2, f"{SP} --expert-model-parallel-size 1 --micro-batch-size 1")
+    job, stock = jobs.run(spec, "--ntp-inject-fault 1@3:grad-sync"), jobs.stock(spec, probe={})
+    assert layouts(job) == [[2, 2], [1, 2]]
+    assert_same_curve(job, stock)
+    assert_same_logged_losses(job, stock)
+
+
 @pytest.mark.slow
 def test_a_save_by_healthy_replicas_at_a_lower_ep_is_stocks(jobs, text):
     spec = moe(1, 4, f"{OVERLAPPED} {SHARED_AND_BIASED}").but(data=text, saves=True)

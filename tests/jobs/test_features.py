@@ -123,6 +123,17 @@ def test_half_precision_is_as_close_as_another_tp_degree(jobs, text, precision):
         assert [norm is None for norm in column(job, "grad_norm")] == skipped
 
 
+def test_fp16_overflows_in_the_same_steps_whatever_a_replicas_share(jobs):
+    scaling = "--initial-loss-scale 65536 --hysteresis 1 --loss-scale-window 1"
+    flags = f"--fp16 --accumulate-allreduce-grads-in-fp32 {scaling} --micro-batch-size 1"
+    spec = Spec(2, 2, 14, flags)
+    job, stock = survive(jobs, spec, step=2), jobs.stock(spec)
+    skipped = [norm is None for norm in column(stock, "grad_norm")]
+    assert 3 < sum(skipped[1:]) < 9
+    assert [norm is None for norm in column(job, "grad_norm")] == skipped
+    assert largest_gap(job, stock) < 2e-3
+
+
 def mask_pattern(job, site, ranks, step):
     """Whether the ranks' first masks in that step are all the same."""
     first = {}

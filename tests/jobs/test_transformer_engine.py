@@ -8,7 +8,7 @@ import warm
 from features import FULL, GQA, INTERLEAVED, LLAMA
 from harness import Spec, assert_same_curve, assert_same_state, blamed, column, layouts, probed
 from jobs import OVERLAPPED
-from test_experts import DEEPSEEK, LATENT, MOE
+from test_experts import DEEPSEEK, LATENT, MOE, assert_same_logged_losses, logged
 from test_features import survive
 
 pytestmark = pytest.mark.skipif(
@@ -77,6 +77,8 @@ def test_multi_token_prediction(jobs, spec):
     job, stock = survive(jobs, spec.but(saves=True)), jobs.stock(spec.but(saves=True))
     assert_same_curve(job, stock)
     assert_same_state(job, stock)
+    assert logged(job, "mtp_1 loss")
+    assert_same_logged_losses(job, stock)
 
 
 def test_latent_attention_keeps_its_fused_rotary_kernel_only_for_whole_blocks_of_heads(jobs, text):
