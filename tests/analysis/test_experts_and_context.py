@@ -200,3 +200,14 @@ def test_plan_splits_a_context_that_does_not_fit(cli, configs):
 )
 def test_a_job_that_cannot_be_is_named(cli, configs, override, message):
     assert message in cli("simulate", configs / "deepseek-v3.yaml", "--set", override, status=2)
+
+
+@pytest.mark.parametrize(("policy", "factor"), [("exact", 4 / 3), ("shrink", 1)])
+def test_exact_global_balancing_costs_a_damaged_job_a_forward_pass(mixtral, policy, factor):
+    def seconds(balancing, *lost):
+        flags = {"moe_router_load_balancing_type": [balancing], "ntp_batch_policy": policy}
+        job = Job.from_flags(mixtral | flags, 512)
+        return CostModel(job, H100).step(after_losing(job, *lost)).seconds
+
+    assert seconds("global_aux_loss") == seconds("aux_loss")
+    assert seconds("global_aux_loss", 0) / seconds("aux_loss", 0) == pytest.approx(factor, rel=0.03)

@@ -134,6 +134,7 @@ class Job:
     offloaded_state: float
     """The share of that which is in host memory."""
     has_graphs: bool
+    balances_globally: bool
     overlap_experts: bool
     overlap_tp: bool
     overlap_gradients: bool
@@ -187,6 +188,7 @@ class Job:
             state_bytes=_state_bytes(flags),
             offloaded_state=offloads * flags.get("optimizer_offload_fraction", 1.0),
             has_graphs=bool(graphs) or (flags.get("cuda_graph_impl") or "none") != "none",
+            balances_globally="global_aux_loss" in str(flags.get("moe_router_load_balancing_type")),
             overlap_experts=bool(flags.get("overlap_moe_expert_parallel_comm")),
             overlap_tp=bool(flags.get("tp_comm_overlap")),
             overlap_gradients=bool(flags.get("overlap_grad_reduce")),

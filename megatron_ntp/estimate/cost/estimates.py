@@ -16,6 +16,7 @@ from megatron_ntp.layout import batch
 from megatron_ntp.layout.granularity import Granularity
 
 _MOST_TEAMS_ASSIGNED = 1024
+_WITH_ANOTHER_FORWARD_PASS = 4 / 3
 
 
 class StepCost(NamedTuple):
@@ -76,7 +77,7 @@ class CostModel:
         return max((allowed - bubble) / each / self.job.microbatches, 1e-3)
 
     def assigned_pace(self, team: TeamShape, speedup: float = 1.0) -> float:
-        """What a job's dealer takes that part to be, from the speed that it measures."""
+        """What a job's assignment takes that part to be, from the speed that it measures."""
         return batch.pace(self.speed(team) * speedup, self.job.microbatches, self._bubble)
 
     def step(
@@ -117,6 +118,9 @@ class CostModel:
             self.team_seconds(team, work(team, turns)) / (speedups[team] if speedups else 1)
             for team, turns in zip(teams, assigned, strict=True)
         )
+        is_stock = (teams, counts) == ((job.whole,), (job.teams,))
+        if job.balances_globally and job.batch_policy == "exact" and not is_stock:
+            slowest *= _WITH_ANOTHER_FORWARD_PASS
         copies = tuple(sum(job.copies(team)[i] * n for team, n in layout[1:]) for i in (0, 1))
         return StepCost(slowest + self._update(*layout[0], copies), int(samples))
 
