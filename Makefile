@@ -1,6 +1,6 @@
 PYTHON := .venv/bin/python
 
-.PHONY: setup setup-tests demo test test-all lint bench
+.PHONY: setup setup-tests demo test test-jobs test-all lint bench
 
 setup: .venv/installed
 
@@ -8,7 +8,7 @@ setup: .venv/installed
 	scripts/setup_venv.sh
 	touch $@
 
-# A second PyTorch, of 5 GB, which only tests need.
+# A second PyTorch, of 5 GB, which only the longer tests need.
 setup-tests: .venv/other/torch-newest/installed
 
 .venv/other/torch-newest/installed: requirements-newest-torch.txt | setup
@@ -19,8 +19,11 @@ setup-tests: .venv/other/torch-newest/installed
 demo: setup
 	$(PYTHON) scripts/demo.py $(if $(TEXT),--text "$(TEXT)")
 
-test: setup-tests
-	$(PYTHON) -m pytest $(ARGS)
+test: setup
+	$(PYTHON) -m pytest -m "not job and not slow" $(ARGS)
+
+test-jobs: setup-tests
+	$(PYTHON) -m pytest -m "job and not slow" $(ARGS)
 
 test-all: setup-tests
 	$(PYTHON) -m pytest -m "" $(ARGS)

@@ -27,9 +27,9 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session", autouse=True)
 def _prepare_for_the_jobs(request):
-    """In a whole run, the tests before the first job leave a core idle."""
-    folders = [item.path.parent.name for item in request.session.items]
-    if folders[0] != "analysis" or "jobs" not in folders:
+    """In a long run, the tests before the first job leave a core idle."""
+    items = request.session.items
+    if items[0].path.parent.name == "jobs" or not any(i.get_closest_marker("job") for i in items):
         yield
         return
     older, newest = map(warm.release_environment, ("megatron-0.20", "torch-newest"))

@@ -70,7 +70,8 @@ class Mirroring:
             self.share_scales()  # the weights are quantized with them
         self._state.rebuild_parameters()
         self._loop.load_state(numbers["loop"])
-        self._lag.is_silent |= numbers["lag_is_silent"]  # so that a job says it once
+        if not self._lag.is_silent:  # the last first rank may have spoken, and a job says it once
+            self._lag.is_silent = reader.first_writers_numbers()["lag_is_silent"]
         dist.all_reduce(bytes_moved := torch.tensor(reader.bytes_read, device=device.current()))
         return Restored("peers", int(bytes_moved))
 

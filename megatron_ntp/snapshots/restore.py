@@ -100,6 +100,9 @@ class SnapshotReader:
                 problems.append(f"on node {agent}, {error}")
         raise MirrorError(f"no copy of rank {rank}'s snapshot is sound: {'; '.join(problems)}")
 
+    def first_writers_numbers(self) -> dict[str, Any]:
+        return self._read(0, lambda copy: copy.numbers)
+
     def restore(
         self, state: TrainingState, shards: StageShards, rank: int, group_rank: int
     ) -> dict[str, Any]:

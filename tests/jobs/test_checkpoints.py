@@ -16,6 +16,7 @@ from harness import (
     column,
     layouts,
     other_release,
+    quick,
 )
 from jobs import OVERLAPPED
 
@@ -27,7 +28,7 @@ def saved_iteration(directory):
     return int((directory / "latest_checkpointed_iteration.txt").read_text())
 
 
-@pytest.mark.parametrize("form", ["torch_dist", "torch"])
+@pytest.mark.parametrize("form", [quick("torch_dist"), "torch"])
 def test_stock_resumes_at_full_size_from_a_degraded_save(jobs, tmp_path, form):
     where = (
         f"--save {tmp_path}/saved --load {tmp_path}/saved --save-interval 5 --ckpt-format {form}"

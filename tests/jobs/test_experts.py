@@ -13,6 +13,7 @@ from harness import (
     layouts,
     other_release,
     probed,
+    quick,
     slow,
 )
 from jobs import OVERLAPPED
@@ -62,7 +63,7 @@ def assert_same_logged_losses(job, stock):
     ("spec", "degraded"),
     [
         slow(moe(1, 8, OVERLAPPED), [1, 0, 1, 1, 1, 1, 1, 1], id="no TP"),
-        pytest.param(moe(2, 4, f"{OVERLAPPED} {SP} {GQA}"), [1, 2, 2, 2], id="TP2"),
+        quick(moe(2, 4, f"{OVERLAPPED} {SP} {GQA}"), [1, 2, 2, 2], id="TP2"),
         slow(moe(1, 8, OVERLAPPED, pp=2), [1, 0, *[1] * 9, 0, *[1] * 4], id="PP"),
         slow(moe(2, 4, f"{OVERLAPPED} {SP}", pp=2), [1, 2, 2, 2, 2, 1, 2, 2], id="TP2, PP"),
         slow(moe(4, 2, f"{OVERLAPPED} {SP} {SHARED_AND_BIASED}"), [3, 4], id="shared, biased"),

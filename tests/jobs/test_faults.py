@@ -20,6 +20,7 @@ from harness import (
     column,
     layouts,
     probed,
+    quick,
     stop,
 )
 from jobs import OVERLAPPED
@@ -72,6 +73,7 @@ def test_faults_in_the_first_step_at_once_and_during_recovery(jobs):
     assert_same_curve(job, jobs.stock(TP4))
 
 
+@pytest.mark.quick
 def test_a_stopped_rank_is_evicted_alone_and_cannot_wake(jobs):
     hostile = "--distributed-timeout-seconds-after-init 1"
     spec = TP2.open_ended()
@@ -309,7 +311,7 @@ def test_a_damaged_snapshot_is_read_from_its_other_copy(jobs):
 
 @pytest.mark.parametrize(
     ("node", "number"),
-    [(1, signal.SIGKILL), (0, signal.SIGKILL), (0, signal.SIGSTOP)],
+    [(1, signal.SIGKILL), quick(0, signal.SIGKILL), (0, signal.SIGSTOP)],
     ids=["a node dies", "the coordinator's node dies", "the coordinator's node freezes"],
 )
 def test_a_lost_node_is_survived_and_replaced(jobs, node, number):

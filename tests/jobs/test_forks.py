@@ -132,6 +132,7 @@ def test_start_up_looks_for_every_name_that_the_package_takes_from_megatron():
         "StepBatchsizeNumMicroBatchesCalculator",
         "get_train_state",
         "initialize_runtime_services",
+        "normalize_callbacks",
         "resolve_tokenizer_vocab_size",
         "set_global_variables",
         "update_train_iters",

@@ -24,6 +24,7 @@ def test_a_restore_that_fails_is_tried_again(jobs, times, last_layout):
     assert_same_curve(job, jobs.stock(SPEC))
 
 
+@pytest.mark.quick
 def test_a_mirror_that_cannot_be_restored_gives_way_to_the_checkpoint(jobs):
     spec = SPEC.but("--save-interval 4", saves=True)
     job = jobs.run(spec, FAULT, probe={"restore_fails": {}})

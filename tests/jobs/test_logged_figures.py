@@ -11,13 +11,13 @@ LOGGED = "--log-throughput --log-timers-to-tensorboard --tensorboard-dir"
 
 
 def operations_for_each_gpu(directory):
-    """In each step. Its time cancels."""
+    """In each step but the first, whose time Megatron leaves out."""
     board = EventAccumulator(str(directory)).Reload()
     rates, times = (
         {event.step: event.value for event in board.Scalars(name)}
         for name in ("throughput", "iteration-time")
     )
-    return {step: rates[step] * times[step] for step in rates}
+    return {step: rates[step] * times[step] for step in times}
 
 
 @pytest.mark.parametrize(

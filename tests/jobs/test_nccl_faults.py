@@ -33,6 +33,7 @@ def test_a_fault_in_a_step_on_a_healthy_and_then_on_a_degraded_replica(jobs, spe
     assert_same_curve(job, jobs.stock(spec))
 
 
+@pytest.mark.quick
 def test_a_group_regrows(jobs, spec):
     spec = spec.but("--exit-signal-handler", steps=10_000)
     job, same_steps = shrink_and_regrow(jobs, spec)

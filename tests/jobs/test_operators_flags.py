@@ -45,6 +45,7 @@ def test_auto_keeps_the_batch_where_that_is_cheap(jobs):
 
 
 @pytest.mark.parametrize("length", ["", "--train-samples 96"], ids=["steps", "samples"])
+@pytest.mark.quick
 def test_auto_makes_up_for_smaller_batches_also_across_a_restart(jobs, tmp_path, length):
     saves = f"--save {tmp_path}/saved --load {tmp_path}/saved --save-interval 100"
     spec = Spec(2, 2, 6, f"--global-batch-size 16 --eval-iters 1 --eval-interval 7 {length}")

@@ -12,6 +12,7 @@ from harness import (
     column,
     layouts,
     probed,
+    quick,
     slow,
 )
 from jobs import OVERLAPPED
@@ -19,7 +20,7 @@ from jobs import OVERLAPPED
 TP4 = Spec(tp=4, dp=2, steps=10, flags=OVERLAPPED, saves=True)
 
 
-@pytest.mark.parametrize("victim", [0, *map(slow, range(1, 7)), 7])
+@pytest.mark.parametrize("victim", [quick(0), *map(slow, range(1, 7)), 7])
 def test_tp4_survives_a_kill_from_outside(jobs, victim):
     stock = jobs.stock(TP4)
     job = jobs.start(TP4)
@@ -79,6 +80,7 @@ def test_one_wrong_gradient_turns_the_comparison_red(jobs, name, comparison, tim
         comparison(job, stock)
 
 
+@pytest.mark.quick
 def test_without_a_fault_every_number_is_stocks_to_the_bit(jobs):
     job, stock = jobs.run(SMALL), jobs.run(SMALL, ntp=False)
     assert len(job.events("step")) == SMALL.steps
