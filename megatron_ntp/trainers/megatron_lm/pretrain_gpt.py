@@ -19,6 +19,7 @@ from megatron.core.utils import StragglerDetector, get_attr_wrapped_model, get_b
 from megatron.training import get_args, get_tokenizer, pretrain
 from megatron.training.argument_utils import gpt_config_from_args, pretrain_cfg_container_from_args
 from megatron.training.arguments import parse_and_validate_args
+from megatron.training.training import update_seqlen_stats_from_cu_seqlens
 from megatron.training.utils import get_blend_and_blend_per_split, is_first_or_last_pipeline_stage
 
 from megatron_ntp.errors import UserError
@@ -99,6 +100,7 @@ def _pack(batch: dict[str, torch.Tensor]) -> PackedSeqParams:
     batch.update({name: rows.view(1, -1) for name, rows in batch.items()})
     starts = (batch["position_ids"][0] == 0).nonzero().flatten()
     bounds = F.pad(starts, (0, 1), value=batch["tokens"].size(1)).int()
+    update_seqlen_stats_from_cu_seqlens(bounds)
     longest = int(bounds.diff().max())
     return PackedSeqParams("thd", bounds, bounds, max_seqlen_q=longest, max_seqlen_kv=longest)
 
