@@ -1,4 +1,4 @@
-"""What users stored with the first release opens unchanged. See tests/released/README.md."""
+"""What users stored with a release opens unchanged. See tests/released/README.md."""
 
 import json
 from pathlib import Path
@@ -10,29 +10,34 @@ from prometheus_client.parser import text_string_to_metric_families
 from megatron_ntp.events.journal import Journal
 
 RELEASED = Path(__file__).parents[1] / "released"
+RELEASES = sorted(path for path in RELEASED.iterdir() if path.is_dir())
+each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
 
 
-def released(name):
-    return json.loads((RELEASED / name).read_text())
+def read_json(path):
+    return json.loads(path.read_text())
 
 
-def test_report_gives_the_same_figures(cli):
-    report, expected = cli("report", RELEASED, "--json"), released("report.json")
+@each_release
+def test_report_gives_the_same_figures(cli, release):
+    report, expected = cli("report", release, "--json"), read_json(release / "report.json")
     assert {key: report["seconds"][key] for key in expected["seconds"]} == pytest.approx(
         expected.pop("seconds")
     )
     assert {key: report[key] for key in expected} == pytest.approx(expected)
 
 
-def test_status_gives_the_same_figures(cli):
-    status, expected = cli("status", RELEASED, "--json"), released("status.json")
+@each_release
+def test_status_gives_the_same_figures(cli, release):
+    status, expected = cli("status", release, "--json"), read_json(release / "status.json")
     expected["goodput"] = pytest.approx(expected["goodput"])
     expected["seconds_since_last_event"] = ANY
     assert {key: status[key] for key in expected} == expected
 
 
-def test_exclude_names_the_same_hosts(cli):
-    assert cli("exclude", RELEASED) == (RELEASED / "exclude.txt").read_text()
+@each_release
+def test_exclude_names_the_same_hosts(cli, release):
+    assert cli("exclude", release) == (release / "exclude.txt").read_text()
 
 
 def gauges(path):
@@ -43,8 +48,9 @@ def gauges(path):
     }
 
 
-def test_the_same_events_give_the_same_lines_and_metrics(tmp_path, monkeypatch):
-    log = (RELEASED / "events.jsonl").read_text()
+@each_release
+def test_the_same_events_give_the_same_lines_and_metrics(release, tmp_path, monkeypatch):
+    log = (release / "events.jsonl").read_text()
     for fields in map(json.loads, log.splitlines()):
         if fields["event"] == "job_started":
             journal = Journal(tmp_path)
@@ -53,16 +59,19 @@ def test_the_same_events_give_the_same_lines_and_metrics(tmp_path, monkeypatch):
         journal.write(**fields)
         assert journal.flush(20)
     assert (tmp_path / "events.jsonl").read_text() == log
-    ours, expected = gauges(tmp_path / "metrics.prom"), gauges(RELEASED / "metrics.prom")
+    ours, expected = gauges(tmp_path / "metrics.prom"), gauges(release / "metrics.prom")
     assert {key: ours[key] for key in expected} == pytest.approx(expected, rel=1e-12)
 
 
-@pytest.mark.parametrize("name", ["ntp-paper", "mixtral-8x7b"])
-def test_a_config_describes_the_same_job(cli, name):
+@pytest.mark.parametrize(
+    "config", sorted(RELEASED.glob("*/*.yaml")), ids=lambda path: f"{path.parent.name}-{path.stem}"
+)
+def test_a_config_describes_the_same_job(cli, config):
     options = ("--json", "--runs", 2, "--set", "failures.days=10")
-    options += ("--set", "recovery.ntp-overhead=0")  # that release left the mirror's cost out
-    result = cli("simulate", RELEASED / f"{name}.yaml", *options)
-    expected = released(f"{name}.simulate.json")
+    if config.parent.name == "59b9083":  # which left the mirror's cost out
+        options += ("--set", "recovery.ntp-overhead=0")
+    result = cli("simulate", config, *options)
+    expected = read_json(config.with_suffix(".simulate.json"))
     for key in ("gpus", "tp", "pp", "dp", "cp", "ep", "team_gpus", "days"):
         assert result[key] == expected[key]
     # The models may improve, so their estimates only have to be for the same job and faults.

@@ -1,4 +1,4 @@
-"""A job resumes from a checkpoint of the first release. See tests/released/README.md."""
+"""A job resumes from a checkpoint of each release. See tests/released/README.md."""
 
 import json
 from pathlib import Path
@@ -12,12 +12,14 @@ RELEASED = Path(__file__).parents[1] / "released"
 SAVED_AT = 4
 
 
-def test_a_save_made_while_degraded_resumes_on_the_released_losses(tmp_path):
-    flags = (RELEASED / "flags.txt").read_text()
-    flags += f" --load {RELEASED}/checkpoint --ntp-inject-fault 1@7"
+@pytest.mark.parametrize("commit", ["59b9083", pytest.param("bb7e148", marks=pytest.mark.quick)])
+def test_a_save_made_while_degraded_resumes_on_the_released_losses(tmp_path, commit):
+    release = RELEASED / commit
+    flags = (release / "flags.txt").read_text()
+    flags += f" --load {release}/checkpoint --ntp-inject-fault 1@7"
     job = WarmJob(tmp_path, flags, ranks=4).finish()
 
-    events = map(json.loads, (RELEASED / "events.jsonl").read_text().splitlines())
+    events = map(json.loads, (release / "events.jsonl").read_text().splitlines())
     steps = [event for event in events if event["event"] == "step"][SAVED_AT:]
     then = {field: [step[field] for step in steps] for field in steps[0]}
     assert layouts(job) == [[2, 2], [1, 2]]
