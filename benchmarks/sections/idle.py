@@ -31,10 +31,11 @@ def _against(name: str, job: GatedJob, stock: GatedJob, target: float | None) ->
 def run(directory: Path, options: Namespace) -> Result:
     # 32 microbatches are as many tokens as one of Llama 3's sequences, the least a replica gets.
     workload = Workload(tp=2, dp=2, microbatches=4 if options.quick else 32)
-    return compare(directory, workload, 3 * options.repeats - 1)
+    return compare(directory, workload, options.repeats)
 
 
-def compare(directory: Path, workload: Workload, steps: int) -> Result:
+def compare(directory: Path, workload: Workload, repeats: int) -> Result:
+    steps = 8 * repeats - 1  # a step's noise is twice the target
     with Rota(directory, workload) as rota:
         stock, twin = rota.add_stock(), rota.add("twin")
         idle = rota.add("ntp", NTP, nodes=2)  # so that the mirror's second copy is sent

@@ -10,4 +10,4 @@ from benchmarks.workloads import Workload
 
 def run(directory: Path, options: Namespace) -> Result:
     workload = Workload(tp=2, dp=2, microbatches=2 if options.quick else 16, width_per_rank=192)
-    return compare(directory, workload, 8 * options.repeats - 1)
+    return compare(directory, workload, options.repeats)

@@ -82,7 +82,7 @@ def _train(request: m.StartRank, link: Link) -> None:
         if config.enabled:
             stack.enter_context(groups.before_any_training(trainer.refuse_other_loops))
         try:
-            _run_script(request, arguments)
+            stdlib.run_with_room_for_frames(lambda: _run_script(request, arguments))
         except SystemExit as stop:
             if stop.code:
                 raise UserError(f"the training script exited: {stop.code}") from stop

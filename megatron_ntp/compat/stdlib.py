@@ -4,10 +4,12 @@ import argparse
 import atexit
 import sys
 import traceback
+from collections.abc import Callable
 
 from megatron_ntp.config import Parser
 
 UNSET = object()
+_LARGE_FRAME_WORDS = 2**16
 
 
 def raise_on_bad_flags() -> None:
@@ -47,6 +49,21 @@ def free_locals_quietly(error: BaseException) -> None:
     hook, sys.unraisablehook = sys.unraisablehook, lambda _: None
     traceback.clear_frames(error.__traceback__)
     sys.unraisablehook = hook
+
+
+def run_with_room_for_frames(function: Callable[[], None]) -> None:
+    """So that the depth which NTP adds to the script's stack costs it nothing.
+
+    CPython keeps frames in chunks of 16 KiB, and maps and unmaps one at each call that crosses a
+    chunk's end: a thousand times a step, or more, as chance has it. A large frame gets a chunk of
+    twice its size, whose rest then holds all frames above it.
+    """
+
+    def call() -> None:
+        function()
+
+    call.__code__ = call.__code__.replace(co_stacksize=_LARGE_FRAME_WORDS)
+    call()
 
 
 def run_exit_handlers() -> None:

@@ -58,16 +58,15 @@ class _Microbatches:
         runner, forward_step = self._runner, self._whole
         microbatch = self._share.microbatches[self._rounds[id(chunk)]]
         self._rounds[id(chunk)] += 1
-        with ExitStack() as stack:
-            if runner.generation.is_degraded:
-                unwrap_model(chunk).is_filler = not microbatch.weight
-            if not microbatch.weight:
-                stack.enter_context(figures.unchanged(runner.trials.figures))
-            elif microbatch.weight < 1:  # only a share's last one is short
-                self._undo.enter_context(runner.loop.micro_batch_size(len(microbatch.samples)))
-                self._undo.enter_context(te_state.without_tp_overlap(runner.chunks))
-                forward_step = self._short
-            output, loss_function = forward_step(data, chunk, *args, **kwargs)
+        if runner.generation.is_degraded:
+            unwrap_model(chunk).is_filler = not microbatch.weight
+        if not microbatch.weight:
+            forward_step = figures.unchanged(runner.trials.figures)(forward_step)
+        elif microbatch.weight < 1:  # only a share's last one is short
+            self._undo.enter_context(runner.loop.micro_batch_size(len(microbatch.samples)))
+            self._undo.enter_context(te_state.without_tp_overlap(runner.chunks))
+            forward_step = self._short
+        output, loss_function = forward_step(data, chunk, *args, **kwargs)
         return output, partial(self._weigh, microbatch, loss_function)
 
     def _weigh(self, microbatch: Microbatch, loss_function: LossFunction, *args: Any) -> Any:

@@ -8,14 +8,14 @@ from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
 from typing import Any
-from weakref import WeakSet
+from weakref import ref
 
 import torch
 import torch.distributed as dist
 
 from megatron_ntp.compat.comm.abort import Aborter
 
-_SHORT_WAIT = timedelta(seconds=0.5)
+_SHORT_WAIT, _NO_TIMEOUT = timedelta(seconds=0.5), timedelta(0)
 # A timeout closes the connection of a send or a receive, and a reduce-scatter ignores it.
 _CANNOT_TIME_OUT = (
     "send",
@@ -27,13 +27,19 @@ _CANNOT_TIME_OUT = (
 )
 
 
+_stock_allreduce = dist.ProcessGroup.allreduce
+
+
 class _ReduceScatter:
     """The same all-reduce as gloo's own makes, but one whose wait can time out."""
 
     def __init__(self, group: Any, output: torch.Tensor, whole: torch.Tensor, options: Any) -> None:
-        summed = whole.detach().clone()
-        self._work = group.allreduce([summed], options.reduceOp)
-        self._output, self._mine = output.detach(), summed.view(-1, *output.shape)[group.rank()]
+        if torch.is_grad_enabled():
+            output, whole = output.detach(), whole.detach()
+        summed, how = whole.clone(), dist.AllreduceOptions()
+        how.reduceOp = options.reduceOp
+        self._work = _stock_allreduce(group, [summed], how)
+        self._output, self._mine = output, summed.view(-1, *output.shape)[group.rank()]
 
     def wait(self) -> None:
         self._work.wait()
@@ -47,24 +53,24 @@ def make_waits_abortable() -> None:
     """For a job on CPU. This runs for each collective, so its usual path makes just one call."""
     c10d: Any = dist.distributed_c10d
     stock, groups = c10d.Work.wait, c10d.ProcessGroup
-    untimed: WeakSet[Any] = WeakSet()
+    untimed: set[ref[Any]] = set()  # a WeakSet would cost each wait a call in Python
 
     def noting(start: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
-            untimed.add(work := start(*args, **kwargs))
+            untimed.add(ref(work := start(*args, **kwargs), untimed.discard))
             return work
 
         return call
 
-    def wait(work: Any, *args: Any, **kwargs: Any) -> Any:
+    def wait(work: Any, timeout: timedelta = _NO_TIMEOUT) -> Any:
         if (aborter := Aborter.current) is None:
-            return stock(work, *args, **kwargs)
-        if not (args or kwargs or aborter.is_cut or work in untimed):
+            return stock(work, timeout)
+        if timeout is _NO_TIMEOUT and not (aborter.is_cut or (untimed and ref(work) in untimed)):
             try:
                 return stock(work, _SHORT_WAIT)
             except RuntimeError:
                 pass  # an error of the work's own is raised again below
-        return aborter.wait_for(partial(stock, work, *args, **kwargs))
+        return aborter.wait_for(partial(stock, work, timeout))
 
     for name in _CANNOT_TIME_OUT:
         if hasattr(groups, name):

@@ -96,18 +96,18 @@ def _end_batch(aborter: Aborter, call: Callable[[], Any]) -> Any:
 def _route(name: str, guarded: _Method) -> None:
     stock = getattr(dist.ProcessGroup, name)
 
-    def call(group: Any, *args: Any, **kwargs: Any) -> Any:
-        aborter = Aborter.current
+    def call(*args: Any, **kwargs: Any) -> Any:
+        aborter, group = Aborter.current, args[0]
         if aborter is None or group in aborter.unwatched:
-            return stock(group, *args, **kwargs)
+            return stock(*args, **kwargs)
         if aborter.watcher:
             aborter.watcher(group, name)
         if group in aborter.team.groups:
-            return stock(group, *args, **kwargs)
+            return stock(*args, **kwargs)
         aborter.shared_operations += 1
         if not aborter.rides_out:
-            return stock(group, *args, **kwargs)
-        return guarded(aborter, partial(stock, group, *args, **kwargs))
+            return stock(*args, **kwargs)
+        return guarded(aborter, partial(stock, *args, **kwargs))
 
     setattr(dist.ProcessGroup, name, call)
 
