@@ -1,4 +1,4 @@
-"""Calls that may never return, such as those to a shared file system."""
+"""Calls that are slow or may never return, such as those to a shared file system."""
 
 import threading
 from collections.abc import Callable

@@ -233,8 +233,8 @@ class Agent:
                 if isinstance(order, m.Exit):
                     self._end(order)
             case m.Begin() | m.Commit():
-                self._tell_ranks(order)
                 self._free_old_snapshots()
+                self._tell_ranks(order)
             case m.HaltAt() | m.Warm() | m.StoreOpened() | m.MayPublish() | m.ExitSignal():
                 self._tell_ranks(order)
             case m.Remember():
@@ -243,8 +243,14 @@ class Agent:
                 assert_never(order)
 
     def _free_old_snapshots(self) -> None:
-        if order := self._memory.order:
-            self._store.keep_only(needed_snapshots(self._memory), order.generation)
+        if not (order := self._memory.order):
+            return
+
+        def goes_on(rank: int) -> bool:
+            holders = order.mirror.holders(rank // self._launch.ranks_per_node)
+            return self._welcome.agent in holders and rank in order.mirror.layout.healthy_ranks
+
+        self._store.keep_only(needed_snapshots(self._memory), order.generation, goes_on)
 
     def _remember(self) -> m.Memory:
         pids = self._ranks.pids

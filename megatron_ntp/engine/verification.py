@@ -38,6 +38,8 @@ _NUDGES_APART = 3
 """Two honest teams may be this many times as far apart as the nudge has moved a tensor."""
 _FOR_MERE_ROUNDING = 4
 """And this many times more for a tensor that the nudge upsets, such as a gradient that cancels."""
+_BEYOND_DOUBT = 0.25
+"""A team that uses no more of the tolerance needs no allowance for the nudge."""
 _FOR_CUDA_GRAPHS = 10
 """They are captured anew after a check, so checks are this many times rarer."""
 
@@ -111,22 +113,38 @@ class Verifier:
 
     def _compare(self, forward_step: ForwardStep, data: Data, microbatch: object) -> None:
         generation, reshard = self._generation, self._reshard
-        tables = torch.zeros(2, len(self._rows), SIDE * SIDE, device=device.current())
-        if not generation.is_degraded:
-            for number, nudge in enumerate([0, self._tolerance.nudge]):
-                if generation.team == number % len(generation.layout.healthy_teams):
-                    self._sketch(tables[number], forward_step, data, microbatch, nudge)
-            reshard.total(tables)
-            return
-        own = torch.zeros_like(tables[0])
-        self._sketch(own, forward_step, data, microbatch, nudge=0)
-        healthy, nudged = reshard.total(tables)
-        stage = parallel_state.get_tensor_and_data_parallel_group(with_context_parallel=True)
-        dist.all_reduce(own, group=stage)
-        self._judge(own.double(), healthy.double(), nudged.double())
+        own, healthy, nudged = tables = torch.zeros(
+            3, len(self._rows), SIDE * SIDE, device=device.current()
+        )
+        sketch = partial(self._sketch, forward_step, data, microbatch)
+        has_second_team = len(generation.layout.healthy_teams) > 1
+        if generation.is_degraded or generation.team == 0:
+            sketch(own if generation.is_degraded else healthy, nudge=0)
+        elif generation.team == 1:
+            sketch(nudged, self._tolerance.nudge)
+        reshard.total(tables[1:])
+        if generation.is_degraded:
+            stage = parallel_state.get_tensor_and_data_parallel_group(with_context_parallel=True)
+            dist.all_reduce(own, group=stage)
+        if not has_second_team and self._is_in_doubt(own, healthy):
+            if not generation.is_degraded:
+                sketch(nudged, self._tolerance.nudge)
+            reshard.total(nudged)
+        elif not has_second_team:
+            nudged = healthy
+        if generation.is_degraded:
+            self._judge(own, healthy, nudged)
+
+    def _is_in_doubt(self, own: torch.Tensor, healthy: torch.Tensor) -> bool:
+        """Whether any degraded team is, in any stage."""
+        most = torch.zeros(1, device=device.current())
+        if self._generation.is_degraded:
+            most += self._tolerance_used(own, healthy, healthy).max().clamp(max=1)
+            dist.all_reduce(most, dist.ReduceOp.MAX)
+        return self._reshard.largest(most).item() > _BEYOND_DOUBT
 
     def _sketch(
-        self, table: torch.Tensor, step: ForwardStep, data: Data, microbatch: object, nudge: float
+        self, step: ForwardStep, data: Data, microbatch: object, table: torch.Tensor, nudge: float
     ) -> None:
         """Summed over a team's ranks in this stage, `table` has the sketches of one replica."""
         sketch, rows, seen = Sketcher(), dict(zip(self._rows, table, strict=True)), set()
@@ -184,7 +202,9 @@ class Verifier:
         is_repeated = info.dim is None and not info.is_summed_over_tp
         return sketch(gradient, spans, info.dim or 0) / (holders if is_repeated else 1)
 
-    def _judge(self, own: torch.Tensor, healthy: torch.Tensor, nudged: torch.Tensor) -> None:
+    def _tolerance_used(self, *tables: torch.Tensor) -> torch.Tensor:
+        """By each tensor, from the sketches of this team, a healthy one, and a nudged one."""
+        own, healthy, nudged = (table.double() for table in tables)
         size, moved = healthy.norm(dim=1), (nudged - healthy).norm(dim=1)
         distance = (own - healthy).norm(dim=1).nan_to_num(math.inf)
         along = ((own - healthy) * healthy).sum(1).abs() / size
@@ -196,8 +216,13 @@ class Verifier:
         # A healthy team may overflow, or may run a layer in parts and so show no output.
         is_output = torch.arange(len(size), device=size.device) < len(self._outputs)
         counts = (size + moved).isfinite() & (distance > 0) & ~(is_output & (size == 0))
-        used = used.where(counts, 0)
-        self._agree_on_first((used > 1).nonzero().flatten().tolist(), (distance / size).tolist())
+        return used.where(counts, 0)
+
+    def _judge(self, own: torch.Tensor, healthy: torch.Tensor, nudged: torch.Tensor) -> None:
+        used = self._tolerance_used(own, healthy, nudged)
+        distance = (own - healthy).double().norm(dim=1).nan_to_num(math.inf)
+        distance /= healthy.double().norm(dim=1)
+        self._agree_on_first((used > 1).nonzero().flatten().tolist(), distance.tolist())
         most, generation = used.max(), self._generation
         dist.all_reduce(most, dist.ReduceOp.MAX)
         if generation.link.rank == generation.team_ranks[0]:

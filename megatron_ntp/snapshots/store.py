@@ -4,6 +4,7 @@ Each is an anonymous memory file, so it is private to the job's user, is not bou
 /dev/shm, and is gone with the agent however that ends.
 """
 
+import errno
 import mmap
 import os
 import socket
@@ -12,10 +13,15 @@ import threading
 from collections.abc import Buffer, Callable, Iterable
 from contextlib import suppress
 
+from megatron_ntp import background
 from megatron_ntp.layout.mirror import Key
 from megatron_ntp.protocol import wire
 from megatron_ntp.protocol.messages import Access, AgentAddress, Denied, Granted
 from megatron_ntp.protocol.token import HANDSHAKE_SECONDS, authenticate
+
+_ZEROS = bytes(2**20)
+_MAPPED_BY_A_READ = 2**16
+"""Linux maps this many bytes around a read's fault, and only one page for a write's."""
 
 
 class MirrorError(Exception):
@@ -37,15 +43,30 @@ class _MemoryFile:
         descriptor = os.memfd_create("megatron-ntp-mirror")
         self._file = open(descriptor, "r+b", buffering=0)  # noqa: SIM115 - closed with the object
         os.fchmod(descriptor, 0o600)
-        # Without this, a lack of memory would show only as SIGBUS at some later write.
-        os.posix_fallocate(descriptor, 0, size)
-        self.memory = memoryview(mmap.mmap(descriptor, size))
-        # Fault the pages in now. MAP_POPULATE would hold up every other thread that allocates.
-        with open("/dev/zero", "rb", buffering=0) as zeros:
-            unwritten = self.memory
-            while unwritten:
-                unwritten = unwritten[zeros.readinto(unwritten) :]
         self.path = f"/proc/{os.getpid()}/fd/{descriptor}"
+        self.memory = memoryview(b"")
+        self.is_being_written = False
+        self.resize(size)
+
+    def resize(self, size: int) -> None:
+        """All its pages are then there, and mapped."""
+        descriptor, present = self._file.fileno(), len(self.memory)
+        self.memory = memoryview(b"")  # until it is whole
+        os.ftruncate(descriptor, size)
+        memory = memoryview(mmap.mmap(descriptor, size))
+        # In pieces, as MAP_POPULATE would hold up every other thread that allocates.
+        for start in range(0, size, len(_ZEROS)):
+            piece = memory[start:][: len(_ZEROS)]
+            # Through the mapping, a lack of memory would show only as SIGBUS.
+            is_new = start + len(piece) > present
+            if is_new and os.pwrite(descriptor, _ZEROS[: len(piece)], start) < len(piece):
+                raise OSError(errno.ENOMEM, os.strerror(errno.ENOMEM))
+            bytes(piece[::_MAPPED_BY_A_READ])
+        self.memory = memory
+
+    def blank_front(self) -> None:
+        front = self.memory[: mmap.PAGESIZE]
+        front[:] = bytes(len(front))
 
 
 class MirrorStore:
@@ -57,12 +78,26 @@ class MirrorStore:
         self.port = listener.getsockname()[1]
         threading.Thread(target=self._accept, daemon=True).start()
 
-    def keep_only(self, is_needed: Callable[[Key], bool], generation: int) -> None:
-        """Free the rest, and refuse writes from ranks that are still in an older generation."""
+    def keep_only(
+        self, is_needed: Callable[[Key], bool], generation: int, goes_on: Callable[[int], bool]
+    ) -> None:
+        """Free the rest, and refuse writes from ranks that are still in an older generation.
+
+        A rank that `goes_on` with snapshots here has left its old ones, and gets their memory.
+        """
         with self._changed:
             self._generation = generation
-            self._files = {key: file for key, file in self._files.items() if is_needed(key)}
+            old = {key: self._files.pop(key) for key in list(self._files) if not is_needed(key)}
+            for key in (key for key, file in old.items() if not file.is_being_written):
+                for heir in (Key(generation, key.rank, slot) for slot in (0, 1)):
+                    is_vacant = heir not in self._files and not self._must_wait_for_room(heir)
+                    if is_vacant and goes_on(key.rank):
+                        self._files[heir] = old[key]
+                        old[key].blank_front()
+                        break
             self._changed.notify_all()
+        if old:
+            background.start(old.clear)  # a gigabyte takes a quarter of a second
 
     def _accept(self) -> None:
         while True:
@@ -89,38 +124,47 @@ class MirrorStore:
         is_second = key.slot == 1 and key.generation >= self._generation
         return is_second and any(held.generation < key.generation for held in self._files)
 
-    def _writable(self, key: Key, size: int) -> _MemoryFile:
-        """Never an older generation's file, which a rank that is stuck there may still write."""
+    def _claim(self, key: Key, size: int) -> _MemoryFile:
+        """A file of that size, marked as being written."""
         with self._changed:
             self._changed.wait_for(lambda: not self._must_wait_for_room(key))
             self._refuse_if_ended(key)
-            if key in self._files and len(self._files[key].memory) == size:
-                return self._files[key]
-            self._files.pop(key, None)  # an optimizer may make its state only in its first step
-        file = _MemoryFile(size)  # too slow to hold the lock for: the agent's loop takes it
+            if file := self._files.get(key):
+                file.is_being_written = True
+        # These are too slow to hold the lock for: the agent's loop takes it.
+        if not file:
+            file = _MemoryFile(size)
+        elif len(file.memory) != size:
+            file.resize(size)
         with self._changed:
             self._refuse_if_ended(key)
-            return self._files.setdefault(key, file)
+            self._files[key], file.is_being_written = file, True
+            return file
 
     def _answer(self, connection: socket.socket, request: Access) -> None:
         key, size, offset = request.key, request.size, request.offset
         is_read = request.operation == "read"
         try:
-            file = self._existing(key) if is_read else self._writable(key, size)
+            file = self._existing(key) if is_read else self._claim(key, size)
             if offset + size > len(file.memory):
                 raise MirrorError("the snapshot is shorter than its header says")
         except (MirrorError, OSError) as error:
             denied = Denied(str(error), is_full=isinstance(error, OSError))
             return _send(connection, wire.STORE_TO_RANK.encode(denied))
-        _send(connection, granted := wire.STORE_TO_RANK.encode(Granted(file.path)))
+        granted = wire.STORE_TO_RANK.encode(Granted(file.path))
         if is_read:
-            connection.sendall(file.memory[offset:][:size])
-        elif request.operation == "write":
-            front, body = file.memory[: request.front], file.memory[request.front :]
-            front[:] = bytes(len(front))
-            wire.receive_into(connection, body)
-            wire.receive_into(connection, front)
-            _send(connection, granted)  # again, as the receipt
+            _send(connection, granted)
+            return connection.sendall(file.memory[offset:][:size])
+        try:
+            if request.operation == "write":
+                _send(connection, granted)
+                front, body = file.memory[: request.front], file.memory[request.front :]
+                front[:] = bytes(len(front))
+                wire.receive_into(connection, body)
+                wire.receive_into(connection, front)
+        finally:
+            file.is_being_written = False
+        _send(connection, granted)  # after a write, as the receipt
 
 
 class MirrorClient:

@@ -34,7 +34,7 @@ def test_a_rank_of_an_ended_generation_cannot_overwrite_a_snapshot(store):
     with connect(store) as member:
         for slot in (0, 1):
             member.write(Key(0, 3, slot), 4, [b"good"])
-        store.keep_only(lambda key: key.slot == 0, generation=1)
+        store.keep_only(lambda key: key.slot == 0, 1, goes_on=lambda rank: False)
         with pytest.raises(MirrorError, match="generation 0 has ended"):
             member.write(Key(0, 3, 0), 4, [b"late"])
         assert member.read(Key(0, 3, 0), 0, 4) == b"good"

@@ -220,7 +220,7 @@ def after_a_fault(stack, monkeypatch):
     monkeypatch.setattr(MirrorStore, "_must_wait_for_room", noted)
     for holder in rank.stores:
         rank.connect(holder).write(Key(0, 0, 1), 3, [b"old"])
-        holder.keep_only(lambda key: True, generation=1)
+        holder.keep_only(lambda key: True, 1, goes_on=lambda rank: True)
     rank.step()
     rank.take(0)
     assert all(asked.acquire(timeout=PATIENCE) for _ in rank.stores)
@@ -232,10 +232,38 @@ def test_a_store_never_holds_a_third_slot_for_a_rank(stack, monkeypatch):
     for holder in rank.stores:
         with pytest.raises(MirrorError, match="no snapshot"):
             rank.connect(holder).read(Key(1, 0, 1), 0, 1)
-        holder.keep_only(lambda key: key.generation == 1, generation=1)  # as at the first commit
+        holder.keep_only(lambda key: key.generation == 1, 1, lambda rank: True)  # the first commit
     taken = rank.step()
     rank.take(1)
     assert all(torch.equal(rank.read(holder, 1, 1), taken) for holder in rank.stores)
+
+
+@pytest.mark.parametrize("size", [100, 3 * 2**20, 5 * 2**20 + 1])
+def test_a_rank_that_goes_on_gets_its_old_memory_and_no_other_does(stack, size):
+    holder = (rank := Rank(stack, [1], copies=1)).stores[0]
+    client = rank.connect(holder)
+    old = [client.map(Key(0, number, 0), 3 * 2**20) for number in (0, 1)]
+    for memory in old:
+        memory[:3] = b"old"
+    holder.keep_only(lambda key: False, 1, goes_on=lambda number: number == 0)
+    assert client.read(Key(1, 0, 0), 0, 3) == bytes(3)
+    for number in (0, 1):
+        client.write(Key(1, number, 0), size, [b"new", bytes(size - 4), b"!"])
+        assert client.read(Key(1, number, 0), size - 1, 1) == b"!"
+    assert [memory[:3] for memory in old] == [b"new", b"old"]
+
+
+def test_a_write_that_outlasts_its_generation_cannot_reach_the_next(stack):
+    holder = (rank := Rank(stack, [1], copies=1)).stores[0]
+    client = rank.connect(holder)
+
+    def late_parts():
+        holder.keep_only(lambda key: False, 1, goes_on=lambda number: True)
+        client.write(Key(1, 0, 0), 4, [b"good"])
+        yield b"late"
+
+    rank.connect(holder).write(Key(0, 0, 0), 4, late_parts())
+    assert client.read(Key(1, 0, 0), 0, 4) == b"good"
 
 
 def test_a_rank_can_leave_while_its_second_slot_waits_for_room(stack, monkeypatch):
@@ -250,7 +278,7 @@ def test_a_generation_that_ends_during_an_allocation_gets_no_slot(stack, monkeyp
     reached, released = hold_back(stack, monkeypatch, store, "_MemoryFile")
     outcome = rank.start(0)
     assert reached.wait(PATIENCE)
-    rank.stores[0].keep_only(lambda key: False, generation=1)
+    rank.stores[0].keep_only(lambda key: False, 1, goes_on=lambda rank: True)
     released.set()
     assert str(outcome.result(PATIENCE)) == "generation 0 has ended"
 
