@@ -127,8 +127,8 @@ def _measure(size: int, pairs: int, pause: float) -> dict[str, list[Lap]]:
 
         laps: dict[str, list[Lap]] = {"first": [], "later": [], "plain": []}
         plain()  # faults the receiver's pages in
-        snapshots.prepare()
         for _ in range(2):
+            snapshots.prepare()
             time.sleep(pause)
             laps["first"].append(_snapshot(snapshots, buddy[1]))
         for _ in range(pairs):

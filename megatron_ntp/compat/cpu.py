@@ -111,6 +111,8 @@ def _redirect_random_state() -> None:
             manual_seed=generator.manual_seed,
         )
     _replace(torch.cuda, default_generators=defaultdict(lambda: generator))
+    for absent in (torch.cuda, torch.xpu):  # each would queue the call, with a formatted stack
+        _replace(absent, manual_seed_all=_nothing)
     tracker = "megatron.core.tensor_parallel.random"
     _replace(sys.modules[tracker], _lazy_call=lambda callback: callback())
     logging.getLogger(tracker).addFilter(lambda record: "CPU RNG state" not in str(record.msg))

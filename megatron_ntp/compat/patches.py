@@ -57,7 +57,8 @@ def handles[F: Callable[..., Any]](*patches: str) -> Callable[[F], F]:
 
 
 def _takes_stock(member: Any) -> bool:
-    return inspect.isfunction(member) and lookup.parameters(member)[1:2] == ["stock"]
+    code = inspect.isfunction(member) and inspect.unwrap(member).__code__
+    return bool(code and code.co_varnames[: code.co_argcount][1:2] == ("stock",))
 
 
 def _declared_methods(handler: object) -> dict[str, Callable[..., Any]]:

@@ -83,7 +83,7 @@ class HealthyRole(Role):
     def _restore(self) -> None:
         generation = self.generation
         if generation.resume:
-            self._restored = self._mirroring.restore(generation.resume)
+            self._restored = self._mirroring.restore(generation.resume, self._brief_degraded_teams)
             self.reseed()
         else:
             self._restored = Restored("checkpoint" if self.loop.iteration() else None, 0)
@@ -116,14 +116,21 @@ class HealthyRole(Role):
         with self._halt.riding_out(not self.loop.settings.has_other_teams_in_graphs):
             yield
 
+    def _brief_degraded_teams(self) -> None:
+        """They wait for this, so they find the datasets' index files already written.
+
+        A job that resumes has those, and lets them warm up while it restores its tensors.
+        """
+        generation = self.generation
+        if generation.group_rank == 0 and self.assigner.has_degraded_teams:
+            briefing = self.shards.to_json(), self.loop.state()
+            generation.publish(f"stage{generation.stage}", briefing)
+
     def _await_degraded_teams(self) -> bool:
         """Whether they are warm in time. If not, they join when a commit says that they are."""
         generation, link = self.generation, self.generation.link
-        if generation.group_rank == 0:
-            # Degraded ranks wait for this, so they find the datasets' index files already written.
-            generation.publish(
-                f"stage{generation.stage}", (self.shards.to_json(), self.loop.state())
-            )
+        if not generation.resume:
+            self._brief_degraded_teams()
         if dist.get_rank() == 0:
             warm = partial(link.latest_in, generation.number, Warm)
             link.wait(lambda: warm() or generation.is_over, generation.warm_up_wait)
@@ -215,6 +222,7 @@ class HealthyRole(Role):
         if graphs := self.process.retained.graphs:
             graphs.before_step(self.built.chunks, self._has_microbatches_in_flight)
         self._report_start()
+        self._mirroring.prepare_next()
         with self._measuring_loads():
             outcome = step()
             self._halt.safe_point()

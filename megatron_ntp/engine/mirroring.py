@@ -47,6 +47,7 @@ class Mirroring:
         self._snapshots = Snapshots(state, shards, generation.group_rank, key, stores)
         generation.cleanup.callback(self._snapshots.close)
         self.wait_until_copied = self._snapshots.wait_until_copied
+        self.prepare_next = self._snapshots.prepare
         self._owners_in_agent = [generation.agent_of(rank) for rank in generation.world].count(
             agent
         )
@@ -55,21 +56,23 @@ class Mirroring:
             needed = budget.peak_bytes(self._snapshots.nbytes, teams, ranks, len(stores))
             budget.require(needed, config.mirror_memory)
             dist.barrier()  # a slower rank would count the others' slots as memory in use
-        self._snapshots.prepare()
+        self.prepare_next()
         sent = self._snapshots.nbytes * self._owners_in_agent if stores[1:] else None
         self._lag = MirrorLag(config.snapshot_interval, sent, is_silent=dist.get_rank() > 0)
 
-    def restore(self, mirror: Mirror) -> Restored:
+    def restore(self, mirror: Mirror, after_loop_state: Callable[[], None]) -> Restored:
         generation = self._generation
         writers = ranks_in_stage(mirror.layout.healthy, generation.stage)
         connect = cache(generation.connect_mirror)
-        reader = SnapshotReader(mirror, writers, generation.agent_of, connect)
+        agent = generation.agent_of(generation.link.rank)
+        reader = SnapshotReader(mirror, writers, generation.agent_of, connect, agent)
         place = generation.link.rank, generation.group_rank
-        numbers = reader.restore(self._state, self._shards, *place)
+        self._loop.load_state(reader.numbers(*place)["loop"])
+        after_loop_state()
+        reader.restore(self._state, self._shards, *place)
         if self._loop.settings.gathers_in_fp8:
             self.share_scales()  # the weights are quantized with them
         self._state.rebuild_parameters()
-        self._loop.load_state(numbers["loop"])
         if not self._lag.is_silent:  # the last first rank may have spoken, and a job says it once
             self._lag.is_silent = reader.first_writers_numbers()["lag_is_silent"]
         dist.all_reduce(bytes_moved := torch.tensor(reader.bytes_read, device=device.current()))

@@ -61,7 +61,7 @@ def _generators_unchanged() -> Iterator[None]:
 def _seed_global_generators(seed: int) -> None:
     random.seed(seed)
     numpy.random.seed(seed)
-    torch.manual_seed(seed)
+    torch.default_generator.manual_seed(seed)
     torch.cuda.manual_seed(seed)
 
 

@@ -178,7 +178,7 @@ class ReshardGroup:
         self._parameters_are_current = True
         checksum = torch.zeros(1, dtype=torch.int64, device=device.current())
         checksum += sum(round_.checksum() for round_ in self._parameter_rounds)
-        return not self.total(-checksum if self._IS_HEALTHY else checksum).item()
+        return self.total(-checksum if self._IS_HEALTHY else checksum).item() % 2**32 == 0
 
     def gradients_ready(self, params: Iterable[torch.Tensor] | None = None) -> None:
         """Post every round that these gradients complete; with none given, all that are left."""

@@ -60,10 +60,10 @@ def view_of(tensor: torch.Tensor, box: Box) -> torch.Tensor:
 
 
 def bit_sum(tensor: torch.Tensor) -> torch.Tensor:
-    """An exact checksum that adds up over the parts of a tensor, however it is cut."""
+    """An exact checksum that adds up, modulo 2³², over the parts of a tensor however it is cut."""
     stored = te_state.stored_bytes(tensor) if te_state.is_quantized(tensor) else tensor.data
     words = {1: torch.uint8, 2: torch.int16}.get(stored.element_size(), torch.int32)
-    return stored.view(words).sum(dtype=torch.int64)
+    return stored.view(words).sum(dtype=torch.int32).long()  # wider, it would copy the tensor
 
 
 def _is_summed_over_tp(name: str, param: Any, config: TransformerConfig) -> bool:

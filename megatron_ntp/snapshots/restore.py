@@ -26,10 +26,11 @@ def _as(data: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 class _Copy:
     """One agent's copy of one rank's snapshot."""
 
-    def __init__(self, store: MirrorClient, key: Key, iteration: int) -> None:
+    def __init__(self, store: MirrorClient, key: Key, iteration: int, is_local: bool) -> None:
         self._store, self._key = store, key
-        size, crc = PREFIX.unpack(store.read(key, 0, PREFIX.size))
-        if zlib.crc32(text := store.read(key, PREFIX.size, size)) != crc or not size:
+        self._view = torch.frombuffer(store.view(key), dtype=torch.uint8) if is_local else None
+        size, crc = PREFIX.unpack(self._fetch(0, PREFIX.size).numpy().tobytes())
+        if not size or zlib.crc32(text := self._fetch(PREFIX.size, size).numpy().tobytes()) != crc:
             raise MirrorError("its header is damaged")
         self._offsets = snapshot.Offsets(*OFFSETS.unpack_from(text))
         self.numbers = values.loads(text[OFFSETS.size :])
@@ -37,7 +38,11 @@ class _Copy:
             raise MirrorError("it is of another step")
 
     def _fetch(self, offset: int, size: int) -> torch.Tensor:
-        return torch.frombuffer(self._store.read(self._key, offset, size), dtype=torch.uint8)
+        if self._view is None:
+            return torch.frombuffer(self._store.read(self._key, offset, size), dtype=torch.uint8)
+        if offset + size > len(self._view):
+            raise MirrorError("the snapshot is shorter than its header says")
+        return self._view[offset : offset + size]
 
     def _checked(self, offset: int, size: int) -> torch.Tensor:
         first, skipped = divmod(offset - self._offsets.body, BLOCK_BYTES)
@@ -80,21 +85,24 @@ class SnapshotReader:
         writers: Sequence[int],
         agent_of: Callable[[int], int],
         connect: Callable[[int], MirrorClient],
+        own_agent: int,
     ) -> None:
         """`writers` are the ranks that took the snapshots, in the order of their group ranks."""
         self._mirror, self._writers = mirror, writers
-        self._agent_of, self._connect = agent_of, connect
+        self._agent_of, self._connect, self._own_agent = agent_of, connect, own_agent
         self._copies: dict[tuple[int, int], _Copy] = {}
         self.bytes_read = 0
 
     def _read[T](self, group_rank: int, read: Callable[[_Copy], T]) -> T:
         rank, mirror = self._writers[group_rank], self._mirror
         problems = []
-        for agent in mirror.holders(self._agent_of(rank)):
+        holders = mirror.holders(self._agent_of(rank))
+        for agent in sorted(holders, key=lambda agent: agent != self._own_agent):
             try:
                 if (agent, rank) not in self._copies:
                     key = Key(mirror.generation, rank, mirror.slot)
-                    self._copies[agent, rank] = _Copy(self._connect(agent), key, mirror.iteration)
+                    store, is_local = self._connect(agent), agent == self._own_agent
+                    self._copies[agent, rank] = _Copy(store, key, mirror.iteration, is_local)
                 return read(self._copies[agent, rank])
             except MirrorError as error:
                 problems.append(f"on node {agent}, {error}")
@@ -103,15 +111,19 @@ class SnapshotReader:
     def first_writers_numbers(self) -> dict[str, Any]:
         return self._read(0, lambda copy: copy.numbers)
 
+    def _nearest(self, rank: int, group_rank: int) -> int:
+        """This rank's own snapshot if it took one, and else that of a rank in its place."""
+        is_writer = rank in self._writers
+        return self._writers.index(rank) if is_writer else group_rank % len(self._writers)
+
+    def numbers(self, rank: int, group_rank: int) -> dict[str, Any]:
+        return self._read(self._nearest(rank, group_rank), lambda copy: copy.numbers)
+
     def restore(
         self, state: TrainingState, shards: StageShards, rank: int, group_rank: int
-    ) -> dict[str, Any]:
-        """Returns a snapshot's numbers, having loaded those that belong to the optimizer.
-
-        They are this rank's own if it took one, and else those of a rank in its place.
-        """
-        is_writer = rank in self._writers
-        nearest = self._writers.index(rank) if is_writer else group_rank % len(self._writers)
+    ) -> None:
+        """Loads the tensors, and those numbers that belong to the optimizer."""
+        nearest = self._nearest(rank, group_rank)
         old, numbers = self._read(nearest, lambda copy: (copy.shards(), copy.numbers))
         if state.buffers:
             saved = self._read(nearest, _Copy.buffers).split([len(b) for b in state.buffers])
@@ -136,4 +148,3 @@ class SnapshotReader:
                     for theirs, ours in boxes:
                         view_of(target, ours).copy_(view_of(source, theirs))
         state.load_numbers([numbers, *(copy.numbers for copy in self._copies.values())])
-        return numbers

@@ -222,7 +222,6 @@ class Snapshots:
         ]
         sent = self._sender.submit(self._seal_and_send, key, slot, header, self._copies)
         sent.add_done_callback(lambda future: done(future.exception()))
-        self.prepare()
 
     def wait_until_copied(self) -> None:
         """Call this before anything changes the state."""

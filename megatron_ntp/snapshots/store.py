@@ -208,6 +208,11 @@ class MirrorClient:
         self._request(Access("read", key, size, offset))
         return wire.receive_exactly(self._connection, size)
 
+    def view(self, key: Key) -> mmap.mmap:
+        """A snapshot in this agent's own store, without a copy."""
+        with open(self._request(Access("read", key, 0)), "rb") as file:
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+
     def close(self) -> None:
         """Also wakes a thread that is blocked on this connection."""
         with suppress(OSError):

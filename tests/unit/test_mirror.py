@@ -52,13 +52,15 @@ class Rank:
     def start(self, iteration, **numbers):
         outcome = Future()
         self.snapshots.start({"iteration": iteration} | numbers, outcome.set_result)
+        self.snapshots.prepare()
         return outcome
 
     def take(self, iteration):
         assert self.start(iteration).result(PATIENCE) is None
 
     def read(self, holder, slot, iteration):
-        copy = _Copy(self.connect(holder), Key(self._generation, 0, slot), iteration)
+        key = Key(self._generation, 0, slot)
+        copy = _Copy(self.connect(holder), key, iteration, is_local=holder is self.stores[0])
         parts = [copy.buffers()] if self.state.buffers else []
         for param in copy.shards().params:
             parts += copy.tensors(param.name).values()
@@ -115,7 +117,7 @@ def test_the_settings_of_a_group_for_each_of_many_layers_are_kept(stack):
     for number, group in enumerate(loaded.param_groups):
         group.update(betas=(0.9, 1 / (number + 2)), eps=1e-3, recent=[0.5] * number)
     assert rank.start(0, settings=before.changes()).result(PATIENCE) is None
-    after.apply(_Copy(rank.connect(rank.stores[1]), Key(0, 0, 0), 0).numbers["settings"])
+    after.apply(_Copy(rank.connect(rank.stores[1]), Key(0, 0, 0), 0, False).numbers["settings"])
     assert fresh.state_dict() == loaded.state_dict()
 
 

@@ -30,9 +30,12 @@ def _open_sockets() -> set[tuple[int, int]]:
     """Descriptors with their inodes, as a number alone may be reused."""
     found = set()
     for descriptor in map(int, os.listdir("/proc/self/fd")):
-        with suppress(OSError):
-            if stat.S_ISSOCK((status := os.fstat(descriptor)).st_mode):
-                found.add((descriptor, status.st_ino))
+        try:
+            status = os.fstat(descriptor)
+        except OSError:
+            continue
+        if stat.S_ISSOCK(status.st_mode):
+            found.add((descriptor, status.st_ino))
     return found
 
 
