@@ -185,6 +185,7 @@ class HealthyRole(Role):
         if commit and commit.pause_next:
             generation.link.wait(lambda: generation.is_over)
         elif self.process.drills.any_in(iteration + 1):
+            self._mirroring.step_begins()
             generation.wait_for_commit(iteration)  # so that a drill always costs the same
 
     def exchange_news(self, reshard: ReshardGroup) -> None:
@@ -222,7 +223,7 @@ class HealthyRole(Role):
         if graphs := self.process.retained.graphs:
             graphs.before_step(self.built.chunks, self._has_microbatches_in_flight)
         self._report_start()
-        self._mirroring.prepare_next()
+        self._mirroring.step_begins()
         with self._measuring_loads():
             outcome = step()
             self._halt.safe_point()

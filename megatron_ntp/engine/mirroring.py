@@ -47,16 +47,17 @@ class Mirroring:
         self._snapshots = Snapshots(state, shards, generation.group_rank, key, stores)
         generation.cleanup.callback(self._snapshots.close)
         self.wait_until_copied = self._snapshots.wait_until_copied
-        self.prepare_next = self._snapshots.prepare
         self._owners_in_agent = [generation.agent_of(rank) for rank in generation.world].count(
             agent
         )
-        if not generation.resume:
+        if generation.resume:
+            self._snapshots.hold_sending()  # the job waits for a recovery's transfers
+        else:
             ranks, teams = generation.healthy_ranks_on_machine, len(generation.layout.healthy_teams)
             needed = budget.peak_bytes(self._snapshots.nbytes, teams, ranks, len(stores))
             budget.require(needed, config.mirror_memory)
             dist.barrier()  # a slower rank would count the others' slots as memory in use
-        self.prepare_next()
+        self._snapshots.prepare()
         sent = self._snapshots.nbytes * self._owners_in_agent if stores[1:] else None
         self._lag = MirrorLag(config.snapshot_interval, sent, is_silent=dist.get_rank() > 0)
 
@@ -106,6 +107,11 @@ class Mirroring:
         numbers = self._state.numbers() | {"iteration": iteration, "loop": self._loop.state()}
         numbers["lag_is_silent"] = self._lag.is_silent
         self._snapshots.start(numbers, partial(self._snapshot_done, iteration))
+
+    def step_begins(self) -> None:
+        """What is left of a snapshot, and the next one's memory, is hidden behind the step."""
+        self._snapshots.resume_sending()
+        self._snapshots.prepare()
 
     def _snapshot_done(self, iteration: int, error: BaseException | None) -> None:
         generation = self._generation

@@ -13,6 +13,7 @@ blank until the body is whole.
 import json
 import mmap
 import struct
+import threading
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -182,10 +183,18 @@ class Snapshots:
         self._sender = ThreadPoolExecutor(1, "ntp-mirror-send")
         self._stream = device.SideStream(self._copier)
         self._copies: list[Future[None]] = []
+        self._may_send = threading.Event()
 
     @property
     def nbytes(self) -> int:
         return self._contents.nbytes
+
+    def hold_sending(self) -> None:
+        """Ask nothing of the buddy until `resume_sending`. It can be done once."""
+        self._sender.submit(self._may_send.wait)
+
+    def resume_sending(self) -> None:
+        self._may_send.set()
 
     def prepare(self) -> None:
         """Have the next snapshot's memory allocated and pinned, here and at the buddy's.
@@ -248,6 +257,7 @@ class Snapshots:
         # First, as a thread may be waiting for an agent that was lost, or for room in a store.
         for store in filter(None, [self._buddy, self._store]):
             store.close()
+        self.resume_sending()
         self._copier.shutdown()
         self._sender.shutdown()
         while self._slots:
