@@ -139,5 +139,5 @@ def test_a_full_disk_is_named(jobs, tmp_path):
         assert job.wait() != [0]
     finally:
         subprocess.run(["umount", "--lazy", disk], check=True)
-    assert "No space left on device" in job.stderr.splitlines()[-1]
+    assert job.stderr.splitlines()[-1].endswith(f"No space left on device: '{disk}'")
     assert not blamed(job)

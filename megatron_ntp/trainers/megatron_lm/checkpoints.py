@@ -1,12 +1,16 @@
-"""Which checkpoint, if any, a generation's healthy ranks load."""
+"""The job's directory of checkpoints, and which of them a generation's healthy ranks load."""
 
+import errno
 import os
+import tempfile
 from argparse import Namespace
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from megatron.training import get_args
 from megatron.training.checkpointing import get_checkpoint_tracker_filename
 from megatron.training.config import PretrainConfigContainer
+from torch.distributed.checkpoint import CheckpointException
 
 from megatron_ntp.compat.megatron_lm.release import non_persistent_directory, set_options
 from megatron_ntp.errors import UserError
@@ -27,6 +31,23 @@ def fence(age: Age) -> None:
     """From here on, no earlier generation can publish a save."""
     for root in _roots(get_args().save):
         abandon_drafts(root, age)
+
+
+@contextmanager
+def naming_a_full_disk() -> Iterator[None]:
+    """Around a save. PyTorch's writer may hide that cause behind an error of its own."""
+    try:
+        yield
+    except CheckpointException as failure:
+        try:
+            with tempfile.TemporaryFile(dir=get_args().save) as probe:
+                probe.write(bytes(2**16))
+                probe.flush()
+                os.fsync(probe)
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise OSError(error.errno, error.strerror, get_args().save) from failure
+        raise
 
 
 def saved_since(launched: float) -> int:

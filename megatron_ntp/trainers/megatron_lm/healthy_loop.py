@@ -130,14 +130,14 @@ class HealthyLoop(MegatronLoop):
     @handles("save_checkpoint_and_time")
     def save(self, stock: Callable[..., None], iteration: int, *args: Any, **kwargs: Any) -> None:
         if iteration != self._already_saved:  # a repeated step may have its checkpoint
-            with self.hooks.saving(iteration):
+            with self.hooks.saving(iteration), checkpoints.naming_a_full_disk():
                 stock(iteration, *args, **kwargs)
 
     @handles("maybe_finalize_async_save")
     def finish_save(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not release.has_pending_save():
             return stock(*args, **kwargs)
-        with self.hooks.saving(self.iteration()):
+        with self.hooks.saving(self.iteration()), checkpoints.naming_a_full_disk():
             return stock(*args, **kwargs)
 
     @handles("init_persistent_async_worker")
