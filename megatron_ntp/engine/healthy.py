@@ -184,9 +184,6 @@ class HealthyRole(Role):
         self._mirroring.start_snapshot(iteration)
         if commit and commit.pause_next:
             generation.link.wait(lambda: generation.is_over)
-        elif self.process.drills.any_in(iteration + 1):
-            self._mirroring.step_begins()
-            generation.wait_for_commit(iteration)  # so that a drill always costs the same
 
     def exchange_news(self, reshard: ReshardGroup) -> None:
         chunks, optimizer, scheduler = self.built
@@ -223,7 +220,9 @@ class HealthyRole(Role):
         if graphs := self.process.retained.graphs:
             graphs.before_step(self.built.chunks, self._has_microbatches_in_flight)
         self._report_start()
-        self._mirroring.step_begins()
+        self._mirroring.go_on()
+        if self.process.drills.any_in(self.loop.iteration() + 1):
+            self._mirroring.await_last_commit()  # so that a drill always costs the same
         with self._measuring_loads():
             outcome = step()
             self._halt.safe_point()
@@ -272,4 +271,5 @@ class HealthyRole(Role):
         self._mirroring.wait_until_copied()
 
     def saving(self, iteration: int) -> AbstractContextManager[None]:
+        self._mirroring.go_on()  # a save may wait for a commit
         return ride_out.suspended(self.generation.aborter)

@@ -108,8 +108,8 @@ class Mirroring:
         numbers["lag_is_silent"] = self._lag.is_silent
         self._snapshots.start(numbers, partial(self._snapshot_done, iteration))
 
-    def step_begins(self) -> None:
-        """What is left of a snapshot, and the next one's memory, is hidden behind the step."""
+    def go_on(self) -> None:
+        """With what the step hides: the sending of a snapshot, and the next one's memory."""
         self._snapshots.resume_sending()
         self._snapshots.prepare()
 

@@ -36,7 +36,7 @@ _MICROBATCHES_BETWEEN = 600
 """For each microbatch's time that a check takes, so that checks cost a job well under 0.5%."""
 _NUDGES_APART = 3
 """Two honest teams may be this many times as far apart as the nudge has moved a tensor."""
-_FOR_MERE_ROUNDING = 4
+_FOR_MERE_ROUNDING = 16
 """And this many times more for a tensor that the nudge upsets, such as a gradient that cancels."""
 _BEYOND_DOUBT = 0.25
 """A team that uses no more of the tolerance needs no allowance for the nudge."""

@@ -49,7 +49,10 @@ def scales_unchanged(chunks: Sequence[Any]) -> Iterator[None]:
     before = {id(s): (s, s.amax_history.clone(), s.scale.clone()) for s in _delayed_scales(chunks)}
     yield
     for state in _delayed_scales(chunks):
-        _, state.amax_history.data[:], state.scale.data[:] = before.get(id(state), (None, 0, 1))
+        _, history, state.scale.data[:] = before.get(id(state), (None, state.amax_history[:0], 1))
+        # In a first pass TE cuts a checkpoint's history to the recipe's length, or pads it.
+        kept = min(len(history), len(state.amax_history))
+        state.amax_history.data[:kept], state.amax_history.data[kept:] = history[:kept], 0
 
 
 def attention_that_tracks_logits(chunks: Sequence[Any]) -> list[Any]:
