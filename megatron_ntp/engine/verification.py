@@ -126,12 +126,13 @@ class Verifier:
         if generation.is_degraded:
             stage = parallel_state.get_tensor_and_data_parallel_group(with_context_parallel=True)
             dist.all_reduce(own, group=stage)
-        if not has_second_team and self._is_in_doubt(own, healthy):
-            if not generation.is_degraded:
-                sketch(nudged, self._tolerance.nudge)
-            reshard.total(nudged)
-        elif not has_second_team:
-            nudged = healthy
+        if not has_second_team:
+            if self._is_in_doubt(own, healthy):
+                if not generation.is_degraded:
+                    sketch(nudged, self._tolerance.nudge)
+                reshard.total(nudged)
+            else:
+                nudged = healthy
         if generation.is_degraded:
             self._judge(own, healthy, nudged)
 
@@ -202,9 +203,11 @@ class Verifier:
         is_repeated = info.dim is None and not info.is_summed_over_tp
         return sketch(gradient, spans, info.dim or 0) / (holders if is_repeated else 1)
 
-    def _tolerance_used(self, *tables: torch.Tensor) -> torch.Tensor:
+    def _tolerance_used(
+        self, own: torch.Tensor, healthy: torch.Tensor, nudged: torch.Tensor
+    ) -> torch.Tensor:
         """By each tensor, from the sketches of this team, a healthy one, and a nudged one."""
-        own, healthy, nudged = (table.double() for table in tables)
+        own, healthy, nudged = own.double(), healthy.double(), nudged.double()
         size, moved = healthy.norm(dim=1), (nudged - healthy).norm(dim=1)
         distance = (own - healthy).norm(dim=1).nan_to_num(math.inf)
         along = ((own - healthy) * healthy).sum(1).abs() / size

@@ -64,8 +64,8 @@ class _MemoryFile:
             bytes(piece[::_MAPPED_BY_A_READ])
         self.memory = memory
 
-    def blank_front(self) -> None:
-        front = self.memory[: mmap.PAGESIZE]
+    def blank_front(self, size: int) -> None:
+        front = self.memory[:size]
         front[:] = bytes(len(front))
 
 
@@ -93,7 +93,7 @@ class MirrorStore:
                     is_vacant = heir not in self._files and not self._must_wait_for_room(heir)
                     if is_vacant and goes_on(key.rank):
                         self._files[heir] = old[key]
-                        old[key].blank_front()
+                        old[key].blank_front(mmap.PAGESIZE)
                         break
             self._changed.notify_all()
         if old:
@@ -158,10 +158,9 @@ class MirrorStore:
         try:
             if request.operation == "write":
                 _send(connection, granted)
-                front, body = file.memory[: request.front], file.memory[request.front :]
-                front[:] = bytes(len(front))
-                wire.receive_into(connection, body)
-                wire.receive_into(connection, front)
+                file.blank_front(request.front)
+                wire.receive_into(connection, file.memory[request.front :])
+                wire.receive_into(connection, file.memory[: request.front])
         finally:
             file.is_being_written = False
         _send(connection, granted)  # after a write, as the receipt
