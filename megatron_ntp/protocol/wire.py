@@ -83,5 +83,7 @@ def listen(address: str, port: int = 0) -> socket.socket:
 
 
 def free_port() -> int:
-    with listen("127.0.0.1") as probe:
+    """For a listener that starts later. For a minute, Linux gives it to nobody who asks for any."""
+    with listen("127.0.0.1") as probe, socket.create_connection(probe.getsockname()):
+        probe.accept()[0].close()  # the end that closes first is left in TIME_WAIT
         return probe.getsockname()[1]
