@@ -101,7 +101,10 @@ class DegradedRole(Role):
     def _rehearse(self) -> None:
         """A pass on made-up weights, which compiles the kernels and connects the team's groups."""
         for param in (param for chunk in self.built.chunks for param in chunk.parameters()):
-            param.data.normal_(std=_MADE_UP_WEIGHTS)  # zeros would send all tokens to one expert
+            if self.loop.settings.has_experts:  # zeros would send all tokens to one of them
+                param.data.normal_(std=_MADE_UP_WEIGHTS)
+            else:
+                param.data.zero_()
         microbatch = self.trials.sample_microbatch()
         with self.trials.one_microbatch(
             self.forward_step, self.data, microbatch, is_rehearsal=True
@@ -121,10 +124,10 @@ class DegradedRole(Role):
             torch._foreach_copy_(routers.expert_biases(chunks), news.expert_biases)
 
     def take_step(self, step: Callable[[], StepOutcome]) -> StepOutcome:
-        generation, drills, iteration = self.generation, self.process.drills, self.loop.iteration()
+        drills, iteration = self.process.drills, self.loop.iteration()
         if drills.any_in(iteration + 1):
-            generation.wait_for_commit(iteration - iteration % generation.snapshot_interval)
-            if generation.is_over:
+            self.await_commit_before_drill()
+            if self.generation.is_over:
                 raise GenerationAborted
         drills.fire("param-sync", iteration + 1)
         self._outcome = None

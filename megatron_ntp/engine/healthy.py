@@ -222,7 +222,7 @@ class HealthyRole(Role):
         self._report_start()
         self._mirroring.go_on()
         if self.process.drills.any_in(self.loop.iteration() + 1):
-            self._mirroring.await_last_commit()  # so that a drill always costs the same
+            self.await_commit_before_drill()
         with self._measuring_loads():
             outcome = step()
             self._halt.safe_point()

@@ -175,6 +175,7 @@ class Role:
             is_gathered = not self.built.chunks[0].ddp_config.overlap_param_gather
             if self.loop.settings.has_step_callbacks and is_gathered:
                 self.reshard.pass_parameters()
+            self.reshard.end_step()
         self._has_begun_step = False
         return outcome
 
@@ -190,6 +191,11 @@ class Role:
         return self._steps_together % self._check_interval == 0
 
     def before_check(self) -> None: ...
+
+    def await_commit_before_drill(self) -> None:
+        """So that a drill always costs the same."""
+        iteration = self.loop.iteration()
+        self.generation.wait_for_commit(iteration - iteration % self.generation.snapshot_interval)
 
     def take_step(self, step: Callable[[], StepOutcome]) -> StepOutcome:
         raise NotImplementedError

@@ -164,6 +164,12 @@ class ReshardGroup:
             self._need_parameters(-1 if self._overlaps_forward else len(self._parameter_rounds) - 1)
         self._parameters_are_current = False
 
+    def end_step(self) -> None:
+        """A gloo transfer that outlasts PyTorch's profiler would write to its freed memory."""
+        self.news.wait()
+        for round_ in self._parameter_rounds:
+            round_.wait()
+
     def finish_parameters(self) -> None:
         self._need_parameters(len(self._parameter_rounds) - 1)
 

@@ -1,6 +1,7 @@
 """Plain values, from the first rank of a reshard group to its degraded ranks.
 
-The other healthy ranks take no part, and the first does not wait for its news to arrive.
+The other healthy ranks take no part, and the first does not wait for its news to arrive until
+the step's end.
 """
 
 import struct
@@ -50,13 +51,16 @@ class News:
         if self._is_sender:
             data = values.dumps(make())
             data = (_LENGTH.pack(len(data)) + data).ljust(_FIRST_BYTES)
-            while self._in_flight:
-                self._in_flight.pop()[0].wait()
+            self.wait()
             for message in map(
                 _on_device, filter(None, [data[:_FIRST_BYTES], data[_FIRST_BYTES:]])
             ):
                 works = groups.post(self._group, dict.fromkeys(self.peers, message), receives={})
                 self._in_flight += [(work, message) for work in works]
+
+    def wait(self) -> None:
+        while self._in_flight:
+            self._in_flight.pop()[0].wait()
 
     def _receive(self, nbytes: int) -> bytes:
         for work in groups.post(self._group, sends={}, receives={0: (room := _room_for(nbytes))}):
