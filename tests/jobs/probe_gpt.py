@@ -79,7 +79,6 @@ def record_resources():
         descriptors=process.num_fds(),
         threads=process.num_threads(),
         python_threads=threading.active_count(),
-        dummy_gradients=len(getattr(sys.modules.get(TE_BASE), "_dummy_wgrads", ())),
     )
 
 
@@ -260,6 +259,9 @@ def forward_step(data_iterator, model, **planning):
     if PROBE.get("hook") and getattr(model, "hooked_in", None) != world:
         model.hooked_in = world  # it would halve the output twice, if it were added twice
         unwrap_model(model).decoder.register_forward_hook(lambda _, inputs, output: output / 2)
+    if PROBE.get("leftovers") and getattr(model, "first_ran_in", None) != world:
+        model.first_ran_in = world  # a rehearsal or a check makes some of its own
+        record("leftovers", dummy_gradients=len(sys.modules[TE_BASE]._dummy_wgrads))
     if Trials.is_running:
         return plain_forward_step(data_iterator, model, **planning)
     if getattr(model, "probed_in", None) != world:

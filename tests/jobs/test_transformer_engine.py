@@ -144,10 +144,10 @@ def test_te_keeps_nothing_of_an_aborted_layout(jobs, text):
     """A fault between a forward pass and its recomputation; then new ranks beside old ones."""
     spec = THREE_REPLICAS.but(f"{FP8} {FULL}", steps=7, data=text)
     drills = [f"--ntp-inject-fault 1@{step}:backward" for step in (2, 5)]
-    job = jobs.run(spec, " ".join(drills), launch="--respawn-after 0", probe={"resources": True})
+    job = jobs.run(spec, " ".join(drills), launch="--respawn-after 0", probe={"leftovers": True})
     assert blamed(job) == [1, 1] and layouts(job)[-1] == [2, 2, 2]
     assert len(job.events("rank_started")) == 6 + 2
-    _, *later = (record for record in probed(job, "resources") if record["rank"] == 0)
+    _, *later = (record for record in probed(job, "leftovers") if record["rank"] == 0)
     assert len(later) >= 2  # more if the rank was not back in time for the first new layout
     assert {record["dummy_gradients"] for record in later} == {0}
     assert_near(job, jobs.stock(spec), loss=0.02, norm=0.1)
