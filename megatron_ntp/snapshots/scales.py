@@ -21,10 +21,16 @@ from megatron_ntp.layout.shards import StageShards
 # What TE quantizes for each matrix product: input, weight and output; then their two gradients.
 _TENSORS = {"scaling_fwd": 3, "scaling_bwd": 2}
 _EXPERT_NUMBER = re.compile(r"(?<=\.experts)(\.local_experts)?\.\d+")
+_BITS_OF_INFINITY = 0x7F800000
 
 
 def _entry(name: str) -> str:
     return _EXPERT_NUMBER.sub("", name)
+
+
+def _mirrored(scales: torch.Tensor) -> torch.Tensor:
+    """Like an inverse, it turns the order round, and infinity to zero. But twice is exact."""
+    return (_BITS_OF_INFINITY - scales.view(torch.int32)).view(torch.float32)
 
 
 class Fp8Scales:
@@ -45,7 +51,7 @@ class Fp8Scales:
         self._parts = dict(zip(_TENSORS, self.table.split(sizes), strict=True))
 
     def _rows(self, direction: str) -> torch.Tensor:
-        """For each entry: its history of amaxes, then the inverse of its scale."""
+        """For each entry: its history of amaxes, then its scale, mirrored."""
         return self._parts[direction].view(len(self._names), -1, _TENSORS[direction])
 
     def _states(self, name: str, direction: str) -> list[Any]:
@@ -75,7 +81,7 @@ class Fp8Scales:
                 sources += [history, scale]
             if targets:
                 torch._foreach_copy_(targets, sources)
-            rows[:, -1].reciprocal_()
+            rows[:, -1] = _mirrored(rows[:, -1])
 
     def apply(self) -> None:
         """Give the table's scales to the layers."""
@@ -88,4 +94,4 @@ class Fp8Scales:
                 for state in states:
                     rows = entry.repeat(1, len(state.scale) // tensors)
                     state.amax_history.copy_(rows[:-1])
-                    state.scale.copy_(torch.where(rows[-1] > 0, 1 / rows[-1], 1.0))
+                    state.scale.copy_(torch.where(rows[-1] > 0, _mirrored(rows[-1]), 1.0))

@@ -1,8 +1,9 @@
 """Reaches into the state that Transformer Engine keeps, in globals and in its layers."""
 
+import os
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 
@@ -32,6 +33,7 @@ def forget_scales(model: Any) -> None:
         for key in list(layer.fp8_meta):
             if key.startswith(("scaling_", "buffer_index", "global_fp8_buffer")):
                 del layer.fp8_meta[key]
+        getattr(layer, "_fp8_workspaces", {}).clear()  # cached weights, with the old quantizers
         layer.fp8_meta.update(fp8_group=None, fp8_checkpoint=False)
         layer.fp8 = layer.fp8_calibration = False
         layer.fp8_initialized = layer.fp8_meta_tensors_initialized = False
@@ -105,3 +107,14 @@ def reset() -> None:
     # the queue would have survivors reduce at other points than a rank that has just started.
     getattr(distributed.activation_recompute_forward, "_is_first_fp8_module", []).clear()
     getattr(_loaded("module.base"), "_dummy_wgrads", {}).clear()  # a tensor for each weight's shape
+
+
+@contextmanager
+def trusting_checkpoint() -> Iterator[None]:
+    """TE pickles the state of delayed scaling, and loads that only from a trusted source."""
+    name = "NVTE_ALLOW_UNSAFE_PICKLE_EXTRA_STATE"
+    with ExitStack() as undo:
+        if name not in os.environ:
+            undo.callback(os.environ.pop, name)
+            os.environ[name] = "1"
+        yield
