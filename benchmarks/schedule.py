@@ -112,7 +112,8 @@ def _one_period(job: Strategy, name: str, schedule: Schedule, victim: int, phase
     def is_over() -> bool:
         firsts, steps = changes(), job.notes("step")
         return (
-            len(firsts) >= (1 if name in ("restart", "spare") else 2)  # these have nothing to regrow
+            len(firsts)
+            >= (1 if name in ("restart", "spare") else 2)  # these have nothing to regrow
             and len(steps) - firsts[0] > 2
             and steps[-1]["samples"] == job.workload.samples
             and steps[-1]["step"] > steps[firsts[0] - 1]["step"]

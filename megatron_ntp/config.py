@@ -119,8 +119,11 @@ class NtpConfig:
     domain_size: int | None = _flag(
         None, "ranks in a scale-up domain, if not one host's", type=at_least(1), metavar="N"
     )
-    snapshot_interval: int = _flag(
-        1, "mirror the state every N steps", type=at_least(1), metavar="N"
+    snapshot_interval: int | None = _flag(
+        None,
+        "mirror the state every N steps, and not as often as is free",
+        type=at_least(1),
+        metavar="N",
     )
     mirror_memory: float | None = _flag(
         None, "host memory that the mirror may use", type=at_least(0, float), metavar="GIB"

@@ -54,10 +54,18 @@ class SimulatedJob:
     def ready(self, rank: int, domain: str | None = None) -> None:
         self.tell(m.Ready(rank, self.coordinator.generation, self.spec, 600, None, domain))
 
-    def gather(self, without: Collection[int] = ()) -> None:
-        if isinstance(state := self.coordinator.state, Gathering):
-            for rank in sorted(state.waiting - set(without)):
+    def gather(self, without: Collection[int] = (), cut_off: Collection[int] = ()) -> None:
+        """The ranks get ready, and test their links if they are then asked to."""
+        if not isinstance(state := self.coordinator.state, Gathering):
+            return
+        for rank in sorted(state.waiting - set(without)):
+            if not (state.link_test and rank in state.link_test.pairs):
                 self.ready(rank)
+        for rank, rounds in state.link_test.pairs.items() if state.link_test else ():
+            if rank in state.waiting and rank not in without:
+                pairs = [pair for pair in rounds if pair]
+                reached = {sum(pair) - rank: not set(pair) & set(cut_off) for pair in pairs}
+                self.tell(m.LinksTested(rank, self.coordinator.generation, reached))
 
     def kill(self, rank: int, crashed: bool = False) -> None:
         self.tell(m.Died(rank, "killed", self.now, crashed))

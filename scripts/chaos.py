@@ -1,5 +1,5 @@
 #!/usr/bin/env python
-"""Harms ranks, nodes and the log directory at random instants, then compares with stock."""
+"""Harms ranks, nodes, links and files at random instants, then compares with stock."""
 
 import argparse
 import io
@@ -10,12 +10,15 @@ import sys
 import tempfile
 import time
 from collections import Counter, defaultdict
-from contextlib import redirect_stdout, suppress
+from collections.abc import Callable
+from contextlib import ExitStack, redirect_stdout, suppress
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
 import psutil
 
+import networks
 from jobs import MOCK_DATA, OVERLAPPED, TINY_GPT, Job, read_checkpoint, state_gaps
 from megatron_ntp.cli import drain, restore
 from megatron_ntp.coordinator import terms
@@ -26,6 +29,9 @@ RANKS, NODES = TP * PP * DP, PP * DP
 SAVE_INTERVAL = 5
 MOST_RANKS_OUT = 3
 PATIENCE = 300
+HANG_TIMEOUT = 2
+SCRIPT = str(Path(__file__).with_name("unlucky_gpt.py"))
+DROPOUT = "--hidden-dropout 0.1 --attention-dropout 0.1"
 FLAGS = (
     f"{TINY_GPT} {OVERLAPPED} --tensor-model-parallel-size {TP} --sequence-parallel "
     f"--pipeline-model-parallel-size {PP} --train-iters 20000 --lr 1e-4 --min-lr 1e-5 "
@@ -90,6 +96,8 @@ def make_whole(job: Job) -> None:
 
 def coordinating_node(job: Job) -> int | None:
     term = terms.latest(job.events_in)
+    if term and isinstance(job, networks.NetworkedJob):
+        return list(map(job.networks.address, range(NODES))).index(term.address)
     for node, agent in enumerate(job.agents):
         for connection in psutil.Process(agent.pid).net_connections():
             if term and not connection.raddr and connection.laddr.port == term.port:
@@ -133,6 +141,32 @@ def disturb_log(job: Job, chance: random.Random) -> str:
             time.sleep(seconds)
     job.wait_for_step(job.wait_for_step() + 1)
     return kind
+
+
+def cut_link(job: networks.NetworkedJob, node: int) -> None:
+    """The node is left out, and comes back by itself or by `restore` once it is mended."""
+    job.networks.cut(node)
+    job.wait_until(lambda: ranks_out(job))
+    job.wait_for_step(job.wait_for_step() + 2)
+    job.networks.mend(node)
+
+
+def annoy(job: Job, chance: random.Random) -> str:
+    """With something that stock outlasts. A stall is longer than a step and a stop may take."""
+    reader = f"slow reader {chance.randrange(0, RANKS, TP)}"
+    kind, most = chance.choice([("stall", 12), ("slow save", 6), (reader, 6)])
+    seconds = most * HANG_TIMEOUT * chance.random()
+    (job.log_dir / kind).write_text(str(time.time() + seconds))
+    time.sleep(seconds)
+    job.wait_for_step(job.wait_for_step() + 1)
+    return f"{kind} for {seconds:.0f} s"
+
+
+def only_annoy(job: Job, count: int, chance: random.Random) -> tuple[Counter, list[dict]]:
+    for number in range(1, count + 1):
+        job.wait_for_step(job.wait_for_step() + chance.randint(1, 10))
+        print(f"nuisance {number}: {annoy(job, chance)}", flush=True)
+    return Counter(), []
 
 
 def usage_when_whole(job: Job, watched: dict[str, int]) -> dict[tuple[str, str], float]:
@@ -180,24 +214,30 @@ def torment(job: Job, faults: int, chance: random.Random) -> tuple[Counter, list
         job.wait_until(lambda: blamed(job).total() >= harmed.total())
         job.wait_for_step(job.wait_for_step() + 2)
 
-    def strike_node() -> str:
+    def strike_node(harm: Callable[[int], None]) -> int:
         let_faults_show()
         make_whole(job)
         time.sleep(chance.random())
         node, spared = coordinating_node(job), witness // TP
         if node in (None, spared):
             node = chance.choice(sorted(set(range(NODES)) - {spared}))
-        freeze_node(job, chance, node)
+        harm(node)
         harmed.update(range(TP * node, TP * (node + 1)))
-        return f"freeze node {node}"
+        return node
 
     for number in range(1, faults + 1):
         time.sleep(chance.expovariate(1 / 0.8))
         # An agent holds more once it coordinates, so the spared one gets there early.
         is_succession_due = number % 4 == 0 and coordinating_node(job) != witness // TP
         if is_succession_due or (draw := chance.random()) < 0.06:
-            what = strike_node()
-        elif draw < 0.2:
+            what = f"freeze node {strike_node(partial(freeze_node, job, chance))}"
+        elif draw < 0.1 and isinstance(job, networks.NetworkedJob):
+            what = f"cut node {strike_node(partial(cut_link, job))} off"
+            make_whole(job)
+        elif draw < 0.14:
+            let_faults_show()
+            what = annoy(job, chance)
+        elif draw < 0.24:
             what = f"{disturb_log(job, chance)} the log"
         else:
             what = strike_rank(number)
@@ -213,23 +253,27 @@ def run(
     directory: Path,
     faults: int,
     seed: int,
-    kind: type[Job] = Job,
+    kind: Callable[..., Job] = Job,
     moe: bool = False,
     data: str = MOCK_DATA,
+    is_harmless: bool = False,
 ) -> dict[str, bool]:
     """Each finding, with whether it is as it should be."""
-    model = f"{FLAGS} {data} {EXPERTS if moe else ''}"
+    model = f"{FLAGS} {data} {EXPERTS if moe else ''} {DROPOUT if is_harmless else ''}"
     saved, log = directory / "ntp-saved", directory / "log"
     flags = f"{model} --save {saved} --save-interval {SAVE_INTERVAL}"
-    flags += " --enable-ntp --ntp-hang-timeout 2"
+    flags += f" --enable-ntp --ntp-hang-timeout {HANG_TIMEOUT}"
     (directory / "real-log").mkdir(parents=True)
     log.symlink_to("real-log")
-    with kind(directory / "ntp", flags, ranks=RANKS, nodes=NODES, events_in=log) as job:
-        harmed, usages = torment(job, faults, random.Random(seed))
-        job.agents[0].send_signal(signal.SIGTERM)
+    options = {"ranks": RANKS, "nodes": NODES, "launch": SCRIPT, "events_in": log}
+    with kind(
+        directory / "ntp", flags, env={"NUISANCES": str(directory / "ntp")}, **options
+    ) as job:
+        harmed, usages = (only_annoy if is_harmless else torment)(job, faults, random.Random(seed))
+        job.signal_job()
         steps = job.finish().events("step")
     flags = f"{model} --save {directory}/stock-saved --exit-interval {steps[-1]['iteration']}"
-    stock = kind(directory / "stock", flags, ranks=RANKS).finish(3600).events("step")
+    stock = kind(directory / "stock", flags, ranks=RANKS, launch=SCRIPT).finish(3600).events("step")
 
     counts = [[(s["iteration"], s["consumed_samples"]) for s in run] for run in (steps, stock)]
     loss = max(abs(a["loss"] - b["loss"]) for a, b in zip(steps, stock, strict=False))
@@ -245,13 +289,14 @@ def run(
         for tensor in read_checkpoint(saved, n).values()
     )
     recoveries = len(job.events("reconfigured"))
+    replays, tolerance = len(job.events("replay")), 0 if is_harmless else 1e-4
     findings = {
-        f"{len(steps)} steps over {recoveries} layouts, each once": counts[0] == counts[1],
-        f"{culprits.total()} ranks blamed, of {harmed.total()} killed or frozen": culprits
-        == harmed,
+        f"{len(steps)} steps over {recoveries} layouts and {replays} replays, each once": counts[0]
+        == counts[1],
+        f"{culprits.total()} ranks blamed, of {harmed.total()} harmed": culprits == harmed,
         f"{len(due)} checkpoints are due; each loads, and no other is left": all_load,
-        f"largest difference in loss: {loss:.1e}": loss < 1e-4,
-        f"largest relative difference in a weight or moment: {state:.1e}": state < 1e-4,
+        f"largest difference in loss: {loss:.1e}": loss <= tolerance,
+        f"largest relative difference in a weight or moment: {state:.1e}": state <= tolerance,
     }
     for early, late in pairwise(usages):
         for (name, resource), used in late.items():
@@ -270,10 +315,20 @@ def main() -> int:
     )
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--moe", action="store_true", help="train a mixture of experts")
+    parser.add_argument(
+        "--harmless", action="store_true", help="only nuisances, with dropout: stock's to the bit"
+    )
     parser.add_argument("--output", type=Path, help="keep the logs here")
     args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        findings = run(args.output or Path(scratch), args.faults, args.seed, moe=args.moe)
+    with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
+        kind: Callable[..., Job] = Job
+        if networks.are_available():
+            stack.enter_context((wiring := stack.enter_context(networks.Networks(NODES))).entered())
+            kind = partial(networks.NetworkedJob, networks=wiring)
+        else:
+            print("no link is cut, as that needs root and iproute2")
+        directory = args.output or Path(scratch)
+        findings = run(directory, args.faults, args.seed, kind, args.moe, is_harmless=args.harmless)
     for finding, is_good in findings.items():
         print("ok    " if is_good else "FAILED", finding)
     return int(not all(findings.values()))

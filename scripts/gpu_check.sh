@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Run this on one node before a large job: it puts NTP through faults on that node's GPUs and software.
-#   scripts/gpu_check.sh [PART]...     default: all parts, in at most 25 minutes
-# Ranks share what GPUs there are. Logs go to $OUT (default: gpu-check/). It changes no GPU setting.
+#   scripts/gpu_check.sh [PART]...     default: all parts, in at most 40 minutes
+# Ranks share GPUs only if they outnumber them. Logs go to $OUT (default: gpu-check/). It changes no GPU setting.
 # Without a network, first run `scripts/gpu_check.sh pack` elsewhere and bring wheels/ along.
 set -uo pipefail
 cd "$(dirname "$0")/.."
@@ -10,14 +10,20 @@ out=${OUT:-gpu-check}
 
 # The most telling first: name, limit in seconds, and what a pass shows.
 parts=(
-  "faults  420 A kill, a hang and a device error each end on stock's curve"
+  "faults  360 A kill on a healthy and on a degraded replica ends on stock's curve"
   "regrow  240 A group shrinks, and regrows when its rank returns"
   "save    270 A kill in mid-save publishes nothing, and stock resumes"
+  "hang    300 So does a hang"
+  "error   300 So does a real illegal address"
+  "traffic 360 A kill in a busy pipeline, and no GPU memory is left behind"
   "fp8     210 Default fp8 goes on through a fault, with its scales"
   "experts 210 Experts with grouped GEMM are spread over the survivors"
   "measure  90 Times a TP7 layer and a snapshot, and reads NVML (see its log)"
 )
-faults=(tests/jobs/test_nccl_faults.py -k in_a_step)
+faults=(tests/jobs/test_nccl_faults.py -k 'in_a_step and kill')
+hang=(tests/jobs/test_nccl_faults.py -k 'in_a_step and hang')
+error=(tests/jobs/test_nccl_faults.py -k illegal_address)
+traffic=(tests/jobs/test_nccl_faults.py -k heavy_traffic)
 regrow=(tests/jobs/test_nccl_faults.py -k regrows)
 save=(tests/jobs/test_nccl_faults.py -k 'mid_save and kill and not torch_dist')
 fp8=(tests/jobs/test_transformer_engine.py -k unequal_deals)

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
+from unittest.mock import patch
 
 import psutil
 
@@ -45,6 +46,8 @@ class Job:
         launch: str = "",
         env: dict[str, str] | None = None,
         events_in: Path | None = None,
+        master: str = "127.0.0.1",
+        env_by_node: dict[int, dict[str, str]] | None = None,
     ) -> None:
         """`launch` holds launch flags and the script; `ranks` is for the whole job.
 
@@ -53,19 +56,22 @@ class Job:
         self.events_in = events_in or log_dir
         log_dir.mkdir(parents=True, exist_ok=True)
         self.log_dir, self._env = log_dir, env or {}
+        self._env_by_node = env_by_node or {}
         self._command = shlex.split(
             f"--nproc-per-node {ranks // nodes} {launch} {flags} --ntp-log-dir {self.events_in}"
         )
         if nodes > 1:
-            master = f"--nnodes {nodes} --master-addr 127.0.0.1 --master-port {free_port()}"
-            self._command = master.split() + self._command
+            meeting = f"--nnodes {nodes} --master-addr {master} --master-port {free_port()}"
+            self._command = meeting.split() + self._command
         self._events: list[Event] = []
         self._read_up_to: dict[int, int] = {}
         self.launched = time.time()
         self.agents = [self.start_node(node) for node in range(nodes)]
 
-    def start_node(self, node: int, *launch: str) -> Any:
-        return self._spawn(["run", "--node-rank", str(node), *launch, *self._command])
+    def start_node(self, node: int, *launch: str, flags: str = "") -> Any:
+        words = ["run", "--node-rank", str(node), *launch, *self._command, *flags.split()]
+        with patch.dict(self._env, self._env_by_node.get(node, {})):
+            return self._spawn(words)
 
     def _spawn(self, arguments: list[str]) -> Any:
         command, env = [sys.executable, "-m", "megatron_ntp", *arguments], os.environ | self._env
@@ -142,6 +148,13 @@ class Job:
             for process in self.processes(node):
                 with suppress(psutil.Error):
                     process.send_signal(number)
+
+    def signal_job(self, number: int = signal.SIGTERM) -> None:
+        """Every agent, as when Slurm or `mpirun` passes a signal on."""
+        for agent in self.agents:
+            with suppress(ProcessLookupError):
+                if agent.poll() is None:
+                    agent.send_signal(number)
 
     def command(self, name: str, *arguments: object) -> subprocess.CompletedProcess[str]:
         """Run an operator's command, such as `drain`, on this job."""

@@ -6,7 +6,6 @@ python -m scripts.validate_simulator
 
 import json
 import shlex
-import signal
 import subprocess
 import sys
 import tempfile
@@ -36,7 +35,7 @@ def start(log_dir: Path) -> Job:
 
 
 def stop(job: Job) -> None:
-    job.agents[0].send_signal(signal.SIGTERM)
+    job.signal_job()
     job.finish()
 
 

@@ -16,12 +16,13 @@ from megatron_ntp.agent.flags import Launch
 from megatron_ntp.agent.output import Output
 from megatron_ntp.agent.post_mortem import PostMortemCollector
 from megatron_ntp.agent.power import GuardianLink
-from megatron_ntp.agent.ranks import Ranks
+from megatron_ntp.agent.ranks import Ranks, how_it_ended
 from megatron_ntp.agent.tally import ReadingTally, SnapshotTally
 from megatron_ntp.agent.uplink import Uplink
 from megatron_ntp.agent.zygote import JOB_SIGNALS, Zygote
 from megatron_ntp.config import NtpConfig
 from megatron_ntp.console import say
+from megatron_ntp.coordinator.signals import GRACE_SECONDS
 from megatron_ntp.coordinator.succession import needed_snapshots, witness
 from megatron_ntp.errors import UserError
 from megatron_ntp.protocol import messages as m
@@ -30,7 +31,7 @@ from megatron_ntp.protocol.token import job_token
 from megatron_ntp.snapshots.store import MirrorStore
 
 _FAREWELL_SECONDS = 2.0
-"""How long a terminated agent waits for the coordinator to log it and tell the others."""
+"""How long a terminated agent that holds no snapshots waits for the coordinator's word."""
 _TOLD_TO_LATECOMERS = {m.Stop, m.Commit, m.ExitSignal, m.Exit}
 
 
@@ -73,7 +74,9 @@ class Agent:
         self._socket = str(private_dir / "agent")
         self._gpus: list[str] = []
         """As CUDA listed them for the first rank. They say which is whose after one is lost."""
-        self._is_terminated = False
+        self._signal: int | None = None
+        self._finished: set[int] = set()
+        """Ranks that have trained to the end."""
         self.lost_coordinator_at: float | None = None
 
     @property
@@ -117,22 +120,38 @@ class Agent:
             return end.code
         # Ranks that were in the job run what is left of the script; any other is just ended.
         self._ranks.exit_codes.clear()
-        while self._joined & set(self._ranks.pids.values()) and not self._is_terminated:
+        while self._joined & set(self._ranks.pids.values()):
+            if self._signal and self._signal != self._exit_signal:
+                return 128 + self._signal
             await asyncio.sleep(0.02)
-        return int(any(code > 0 for code in self._ranks.exit_codes.values()))
+        for rank, code in self._ranks.exit_codes.items():
+            if code > 0 or (code and rank in self._finished):
+                say(f"error: rank {rank} did not get to the script's end: {how_it_ended(code)}")
+                return 1
+        return 0
 
     def _end(self, end: m.Exit) -> None:
         if not self._ended.done():
             self._ended.set_result(end)
 
     def _on_signal(self, number: int) -> None:
-        if number == self._exit_signal:
-            return self._uplink.send(m.ExitSignal())
-        self._ranks.end_job()  # the ranks may have had the signal too, and that is no fault
-        self._is_terminated = True
-        end = m.Exit(128 + number, f"ended by {signal.Signals(number).name}")
-        self._uplink.send(m.Terminate(end.cause, end.code))
-        asyncio.get_running_loop().call_later(_FAREWELL_SECONDS, self._end, end)
+        if self._signal in (None, self._exit_signal):
+            self._signal = number
+        self._report_signal()
+        if number != self._exit_signal:
+            self._ranks.end_job()  # the ranks may have had the signal too, and that is no fault
+            has_snapshots = self._memory.order and self._config.enabled
+            seconds = GRACE_SECONDS + self._config.hang_timeout if has_snapshots else 0
+            asyncio.get_running_loop().call_later(_FAREWELL_SECONDS + seconds, self._leave)
+
+    def _report_signal(self) -> None:
+        if self._signal and self._uplink.agent is not None:
+            is_exit_signal = self._signal == self._exit_signal
+            self._uplink.send(m.Signalled(self._uplink.agent, self._signal, is_exit_signal))
+
+    def _leave(self) -> None:
+        number = self._signal or signal.SIGTERM
+        self._end(m.Exit(128 + number, f"this node is ended by {signal.Signals(number).name}"))
 
     async def _follow_ranks(self) -> None:
         await self._ranks.follow()
@@ -160,6 +179,7 @@ class Agent:
             arguments=[os.fsencode(word) for word in launch.arguments],
             drills=[drill for drill in self._drills if drill.rank == rank],
             exit_signal=self._exit_signal,
+            agent_pid=os.getpid(),
             launched=self._welcome.launched,
             agent_socket=self._socket,
             monitor_socket=self._monitor_socket(rank),
@@ -173,6 +193,7 @@ class Agent:
             self._serve_rank, self._socket, limit=wire.LINE_LIMIT
         )
         self._welcome = await self._uplink.join()
+        self._report_signal()
         if self._config.enabled:
             monitors = {rank: self._monitor_socket(rank) for rank in self._own_ranks}
             self._ranks.watch(m.StartMonitor(self._socket, monitors, self._config.hang_timeout))
@@ -190,6 +211,7 @@ class Agent:
                 self._power.report_again()
                 if m.ExitSignal in self._told:
                     self._uplink.send(m.ExitSignal())
+                self._report_signal()
             else:
                 raise UserError("node 0 is gone, and the job runs without --enable-ntp")
 
@@ -211,9 +233,12 @@ class Agent:
             if not link.is_closing():
                 link.write(line)
 
+    def _tell(self, pid: int | None, message: m.AgentToRank) -> None:
+        if pid and (link := self._links.get(pid)) and not link.is_closing():
+            link.write(wire.AGENT_TO_RANK.encode(message))
+
     def _ask_for_stacks(self, pid: int) -> None:
-        if (link := self._links.get(pid)) and not link.is_closing():
-            link.write(wire.AGENT_TO_RANK.encode(m.DumpStacks()))
+        self._tell(pid, m.DumpStacks())
 
     def _from_coordinator(self, order: m.Instruction) -> None:
         witness(self._memory, order)
@@ -224,6 +249,8 @@ class Agent:
                 self._ranks.start(rank)
             case m.Retire(rank):
                 self._ranks.retire(rank)
+            case m.Leave():
+                self._leave()
             case m.Limits():
                 self._power.set_limits(order)
             case m.Stop() | m.Exit():
@@ -234,6 +261,10 @@ class Agent:
                     self._end(order)
             case m.Begin() | m.Commit():
                 self._free_old_snapshots()
+                self._tell_ranks(order)
+            case m.PairStore(rank=rank):
+                self._tell(self._ranks.pids.get(rank), order)
+            case m.TestLinks():
                 self._tell_ranks(order)
             case m.HaltAt() | m.Warm() | m.StoreOpened() | m.MayPublish() | m.ExitSignal():
                 self._tell_ranks(order)
@@ -293,8 +324,12 @@ class Agent:
             case m.Measured():
                 if self._readings.completes(message):
                     self._uplink.send(message)
+            case m.Finished(rank):
+                self._finished.add(rank)
+                self._uplink.send(message)
             case m.Ready():
                 self._joined.add(pid)
+                self._finished.discard(message.rank)
                 if self._post_mortems:
                     self._post_mortems.gpus[message.rank] = message.gpu
                 self._power.rank_is_ready(message.rank, message.gpu)

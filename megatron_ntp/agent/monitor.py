@@ -32,9 +32,10 @@ class _ReportingMonitor(PassiveMonitor):
     def on_late_heartbeat(self) -> None:
         # C code that holds the GIL, as dataset indexing does, stops heartbeats but uses CPU.
         with suppress(psutil.Error):
-            pid = self.rank_info.pid
-            look = pid, self.last_hb_time, psutil.Process(pid).cpu_times()[:2]
-            if look == self._last_look:
+            process = psutil.Process(pid := self.rank_info.pid)
+            look = pid, self.last_hb_time, process.cpu_times()[:2]
+            # So does a page of a mapped file that is slow to come. The coordinator judges that.
+            if look == self._last_look and process.status() != psutil.STATUS_DISK_SLEEP:
                 silence = time.monotonic() - (self.last_hb_time or self.start_time)
                 self.agent.sendall(wire.RANK_TO_AGENT.encode(Silent(self.rank, pid, silence)))
             self._last_look = look

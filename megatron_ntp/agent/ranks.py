@@ -32,6 +32,11 @@ def _write(descriptor: int, line: bytes) -> None:
         line = line[os.write(descriptor, line) :]
 
 
+def how_it_ended(code: int) -> str:
+    names = {-number: number.name for number in signal.Signals}  # most real-time ones have none
+    return f"killed by {names.get(code, f'signal {-code}')}" if code < 0 else f"exited with {code}"
+
+
 def _is_stopped(pid: int) -> bool:
     with suppress(psutil.Error):
         return psutil.Process(pid).status() == psutil.STATUS_STOPPED
@@ -141,8 +146,7 @@ class Ranks:
         if code and not self._job_has_ended:
             if self._post_mortems:
                 self._post_mortems.record(rank, pid)
-            how = f"killed by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
-            self.lose(rank, how, time.time(), crashed=code not in _ORDERLY_DEATHS)
+            self.lose(rank, how_it_ended(code), time.time(), crashed=code not in _ORDERLY_DEATHS)
 
     def fork(self, request: m.AgentToZygote) -> None:
         self._requests.submit(_write, self._zygote.requests, wire.AGENT_TO_ZYGOTE.encode(request))

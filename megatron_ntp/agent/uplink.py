@@ -13,9 +13,10 @@ from itertools import batched, takewhile
 from pathlib import Path
 
 from megatron_ntp import background
-from megatron_ntp.agent import slurm
+from megatron_ntp.agent import command, interfaces, slurm
 from megatron_ntp.agent.flags import Launch, is_this_machine
 from megatron_ntp.config import NtpConfig
+from megatron_ntp.console import say
 from megatron_ntp.coordinator import terms
 from megatron_ntp.coordinator.election import Election, Resignation
 from megatron_ntp.coordinator.lease import Lease
@@ -40,7 +41,7 @@ class Uplink:
     ) -> None:
         self._launch, self._config, self._log_dir = launch, config, log_dir
         self._token, self._launched = job_token, launched
-        self.agent = launch.node
+        self.agent, self._command = launch.node, command.digests(launch)
         self.bind_address = "127.0.0.1" if launch.master_address == "127.0.0.1" else ""
         self.mirror_port = 0
         self._address = launch.local_address
@@ -184,7 +185,7 @@ class Uplink:
         continued = self._launched if lease.members else None
         journal = Journal(self._log_dir, election.may_write, continued, self._config.labels)
         self.server = CoordinatorServer(
-            self._config, roster, election, journal, self._listener.port
+            self._config, roster, election, journal, self._listener.port, self._command
         )
         self._listener.lead_to(self.server.greet)
         self._serving = asyncio.create_task(self.server.serve())
@@ -201,7 +202,7 @@ class Uplink:
                 where = self._whereabouts(self._address)
                 shape = self._launch.nodes, self._launch.ranks_per_node
                 join = m.Join(m.VERSION, self.agent, *shape, where, self._listener.port)
-                join.members, join.memory = self._members, memory
+                join.members, join.memory, join.command = self._members, memory, self._command
                 writer.write(wire.OPENING.encode(join))
                 if (answer := await wire.REPLY.read(reader)) is None:
                     raise ConnectionResetError("the coordinator closed the connection")
@@ -222,7 +223,13 @@ class Uplink:
     def _whereabouts(self, address: str) -> m.AgentAddress:
         host = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
         rack, switch = os.environ.get("MEGATRON_NTP_RACK") or None, slurm.switch(os.environ)
-        return m.AgentAddress(host, address, self.mirror_port, rack, switch)
+        where = m.AgentAddress(host, address, self.mirror_port, rack, switch)
+        may_choose = self._config.enabled and not (self._launch.local_address or self.bind_address)
+        if may_choose and (fast := interfaces.faster_than(address)):
+            where.fast_address = fast.address
+            if self.agent == 0 and not self._members:
+                say(f"the mirror uses {fast.name}, at {fast.megabits / 1000:g} Gb/s")
+        return where
 
     async def fail_over(self, remember: Callable[[], m.Memory]) -> None:
         """Follow the most senior agent that answers, or else be the coordinator."""

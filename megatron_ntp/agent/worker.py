@@ -62,6 +62,7 @@ def _train(request: m.StartRank, link: Link) -> None:
     from megatron_ntp.engine.drills import Drills
     from megatron_ntp.engine.supervisor import Supervisor
     from megatron_ntp.trainers.megatron_lm.arguments import ArgumentChecks
+    from megatron_ntp.trainers.megatron_lm.exit_signal import SignalRelay
     from megatron_ntp.trainers.megatron_lm.fallbacks import Fallbacks
     from megatron_ntp.trainers.megatron_lm.trainer import MegatronLm
 
@@ -73,19 +74,22 @@ def _train(request: m.StartRank, link: Link) -> None:
         watch_this_rank(request.monitor_socket, config.hang_timeout)
     drills = Drills(request.drills, link)
     supervisor = Supervisor(config, link, drills, request.token)
-    trainer = MegatronLm(supervisor, request.launched)
     speaks = os.environ["RANK"] == "0"
+    checks = ArgumentChecks(config, arguments, speaks)
+    trainer = MegatronLm(supervisor, checks, request.launched)
     stdlib.raise_on_bad_flags()
     with ExitStack() as stack:
-        for handler in (Fallbacks(speaks), ArgumentChecks(config, arguments, speaks), trainer):
+        for handler in (Fallbacks(speaks), checks, trainer):
             stack.enter_context(patches.handled_by(handler))
         if config.enabled:
             stack.enter_context(groups.before_any_training(trainer.refuse_other_loops))
+            stack.enter_context(patches.handled_by(SignalRelay(request.agent_pid)))
         try:
             stdlib.run_with_room_for_frames(lambda: _run_script(request, arguments))
         except SystemExit as stop:
             if stop.code:
-                raise UserError(f"the training script exited: {stop.code}") from stop
+                kind = UserError if supervisor.life.state is RankState.STARTING else RuntimeError
+                raise kind(f"the training script exited: {stop.code}") from stop
     if supervisor.life.state is RankState.STARTING:
         raise UserError("the training script ended without calling Megatron's pretrain()")
     if not config.enabled:

@@ -9,6 +9,7 @@ import ctypes
 import json
 import os
 import select
+import shutil
 import signal
 import sys
 import traceback
@@ -70,6 +71,7 @@ def _serve(reports: int, imports_once: bool) -> None:
     for number in JOB_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    agent = os.getppid()
     if imports_once:
         with contextlib.suppress(Exception):  # each rank meets the error again, and reports it
             from megatron_ntp.agent import worker
@@ -79,7 +81,7 @@ def _serve(reports: int, imports_once: bool) -> None:
     signal.signal(signal.SIGCHLD, lambda *_: None)
     signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
     children: dict[int, int | None] = {}
-    unread = b""
+    unread, private_directory = b"", None
     try:
         while True:
             if 0 in select.select([0, woken], [], [])[0]:
@@ -87,6 +89,7 @@ def _serve(reports: int, imports_once: bool) -> None:
                     return
                 *lines, unread = (unread + data).split(b"\n")
                 for request in map(wire.AGENT_TO_ZYGOTE.decode, lines):
+                    private_directory = os.path.dirname(request.agent_socket)
                     if (pid := os.fork()) == 0:
                         _become(request, [reports, woken, wake])
                     with contextlib.suppress(OSError):
@@ -110,6 +113,8 @@ def _serve(reports: int, imports_once: bool) -> None:
         with contextlib.suppress(ChildProcessError):
             while True:
                 _remove_tensors_in_transit(os.wait()[0])
+        if private_directory and os.getppid() != agent:  # it was killed
+            shutil.rmtree(private_directory, ignore_errors=True)
 
 
 class Zygote(NamedTuple):

@@ -108,7 +108,7 @@ def main(argv: list[str]) -> int:
         "ntp_spares": config.spares,
         "ntp_min_tp_size": config.min_tp_size,
         "ntp_domain_size": config.domain_size,
-        "ntp_snapshot_interval": config.snapshot_interval,
+        "ntp_snapshot_interval": config.snapshot_interval or 1,
     }
     cost = cost_model(flags, world_size, hardware)
     # Unless the flag says otherwise, any rank is taken to be able to join any TP group.

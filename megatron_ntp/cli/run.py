@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import resource
 import shutil
 import signal
 import tempfile
@@ -63,6 +64,8 @@ def main(argv: list[str]) -> int:
         job_token(log_dir, create=True)
         output = Output() if config.enabled else None
         parent = zygote.start(env, launch.imports_once and not has_gpu, launch.import_path)
+        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # not for the ranks
         if output:
             output.start()
             stack.callback(output.close)

@@ -4,16 +4,18 @@ Waiting until then is what keeps blame off healthy ranks: they stop when told to
 that they saw are explained by the culprit.
 """
 
+import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from megatron_ntp.coordinator import ladder
 from megatron_ntp.layout.placement import Layout, Team, world_of
-from megatron_ntp.protocol.messages import ErrorKind, ErrorReport, Marks, Rung
+from megatron_ntp.protocol.messages import ErrorKind, ErrorReport, Marks, Rung, Trouble
 
 RETRIES = 3
 """Interruptions of one step that look like the job's own doing, before the job is ended."""
+_ABOUT_A_PEER = re.compile("peer GPU|NVLink")
 
 
 @dataclass
@@ -32,9 +34,27 @@ class Incident:
     """Deaths that a bug could cause as well as a GPU: any but by SIGKILL or SIGTERM."""
     errors: list[ErrorReport] = field(default_factory=list)
     stuck: set[int] = field(default_factory=set)
+    excused: set[int] = field(default_factory=set)
+    """Ranks that were held up by storage, or together with most teams."""
+    unwound: set[int] = field(default_factory=set)
+    troubles: dict[int, Trouble] = field(default_factory=dict)
+    is_overrun: bool = False
+    """It began with a deadline that passed."""
 
     def of_kind(self, kind: ErrorKind) -> list[ErrorReport]:
         return [report for report in self.errors if report.kind == kind]
+
+    def forget(self, ranks: set[int]) -> None:
+        """They have been dealt with."""
+        self.stuck -= ranks
+        self.errors = [report for report in self.errors if report.rank not in ranks]
+        self.troubles = {rank: each for rank, each in self.troubles.items() if rank not in ranks}
+
+    def may_be_a_links_doing(self) -> bool:
+        if self.has_culprit or self.stuck or self.excused or self.planned:
+            return False
+        kinds = {report.kind for report in self.errors}
+        return kinds <= {"communication", "link"} and (bool(kinds) or self.is_overrun)
 
     def could_have_caused(self, kind: ErrorKind) -> bool:
         """A rank can get garbage from a peer's abort before it hears of the stop itself."""
@@ -55,12 +75,26 @@ class Verdict:
     """Degraded teams that are to sit out, with the cause."""
     retry: tuple[Rung, str] | None = None
     """What is tried next against an error, and the error."""
+    not_finite: list[ErrorReport] = field(default_factory=list)
+    """What nothing else explains."""
     fatal: ErrorReport | Fatal | None = None
 
 
-def _teams_of(ranks: set[int], layout: Layout) -> set[int]:
-    teams = [set(world_of(team)) for team in layout.teams]
-    return {rank for team in teams if team & ranks for rank in team}
+def is_widespread(ranks: set[int], layout: Layout) -> bool:
+    """What strikes most teams at once, or most of the only one, is no GPU's fault."""
+    units = [world_of(team) for team in layout.teams]
+    units = units if len(units) > 1 else [[rank] for rank in units[0]]
+    struck = sum(not ranks.isdisjoint(unit) for unit in units)
+    return struck > max(1, len(units) / 2)
+
+
+def _culprits(incident: Incident, poisoned: dict[int, str], strands_peers: bool) -> list[int]:
+    """Where NVML has nothing against any GPU."""
+    stuck = incident.stuck - incident.excused - poisoned.keys()
+    in_their_step = stuck - incident.unwound  # an abort may wait for such a rank on its node
+    if poisoned and not (strands_peers and len(in_their_step) == 1):
+        return [min(poisoned, key=lambda rank: bool(_ABOUT_A_PEER.search(poisoned[rank])))]
+    return sorted(in_their_step or stuck)
 
 
 class Judge:
@@ -70,7 +104,8 @@ class Judge:
         """`neighbours(rank)` gives the live ranks that one bad GPU could keep from connecting."""
         self._marks, self._neighbours = marks, neighbours
 
-    def decide(self, incident: Incident, layout: Layout | None) -> Verdict:
+    def decide(self, incident: Incident, layout: Layout | None, strands_peers: bool) -> Verdict:
+        """`strands_peers` is for a job whose kernels trap when a peer keeps them waiting."""
         poisoned = {report.rank: report.text for report in incident.of_kind("device")}
         useless = poisoned | dict.fromkeys(sorted(incident.stuck), "stopped making progress")
         verdict = Verdict(respawned=set(useless))
@@ -79,27 +114,27 @@ class Judge:
             if self._marks.attempts >= RETRIES:
                 cause = [*incident.crashes, *poisoned.values()][0]
                 return Verdict(fatal=Fatal(f"one step failed on {RETRIES} GPUs: {cause}"))
-        if incident.has_culprit:
-            return verdict
-        if useless:
-            # A GPU that dies takes its neighbours' contexts with it, but it reports first.
-            culprits = list(poisoned)[:1] or list(useless)
-            verdict.blamed = {rank: useless[rank] for rank in culprits}
-            verdict.respawned -= set(culprits)
+        # Sticky errors surface at each process's next CUDA call, so their order says little.
+        verdict.blamed = {r: each.cause for r, each in incident.troubles.items() if poisoned}
+        if not (verdict.blamed or incident.has_culprit):
+            verdict.blamed = {r: useless[r] for r in _culprits(incident, poisoned, strands_peers)}
+        if verdict.blamed or incident.has_culprit:
+            verdict.respawned -= verdict.blamed.keys()
+        elif useless:
+            self._marks.attempts += 1
+            if self._marks.attempts >= RETRIES:
+                return Verdict(fatal=Fatal("the job keeps waiting, probably for a file system"))
         elif layout is not None:
             self._explain_errors(incident, layout, verdict)
         return verdict
 
     def _explain_errors(self, incident: Incident, layout: Layout, verdict: Verdict) -> None:
-        marks = self._marks
-        not_finite = incident.of_kind("nan")
         if errors := incident.of_kind("error") + incident.of_kind("memory"):
             self._survive(errors, incident, layout, verdict)
-        elif not_finite and marks.suspects:
-            verdict.fatal = not_finite[0]
-        elif not_finite:
-            marks.suspects = {report.rank for report in not_finite}
-            marks.benched = _teams_of(marks.suspects, layout)
+        elif not_finite := incident.of_kind("nan"):
+            verdict.not_finite = not_finite
+        elif incident.excused and not incident.errors:
+            pass  # they have all come back
         elif not (incident.planned or incident.of_kind("mirror") or incident.of_kind("repeat")):
             # In a planned stop, a rank may see its peers hang up before it hears of the stop.
             self._explain_lost_contact(incident.errors, layout, verdict)
@@ -146,17 +181,6 @@ class Judge:
         self._marks.newcomers.add(rank)
         self._marks.dropped.clear()
 
-    def step_counted(self, missing: Collection[int]) -> dict[int, str]:
-        """Clear suspicions. Returns the ranks to blame for a NaN that the replay did not have."""
-        marks = self._marks
-        suspects = marks.suspects if marks.benched else set()
-        marks.attempts, marks.suspects, marks.benched = 0, set(), set()
-        marks.newcomers.intersection_update(missing)
-        # A whole TP group sees one GPU's NaN, so a group gets a second chance.
-        for rank in suspects:
-            marks.strikes[rank] = marks.strikes.get(rank, 0) + 1
-        return {
-            rank: "computed a NaN in a step that was finite on other GPUs"
-            for rank in sorted(suspects)
-            if len(suspects) == 1 or marks.strikes[rank] > 1
-        }
+    def step_counted(self, missing: Collection[int]) -> None:
+        self._marks.attempts = 0
+        self._marks.newcomers.intersection_update(missing)

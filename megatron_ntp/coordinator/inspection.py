@@ -14,10 +14,10 @@ type Claim = m.Mirrored | m.MayPublish | m.Finished
 class Inspection:
     """For one generation."""
 
-    def __init__(self, config: NtpConfig, marks: m.Marks, layout: Layout) -> None:
-        self.outliers = Outliers(marks, layout)
+    def __init__(self, config: NtpConfig, layout: Layout) -> None:
+        self.outliers = Outliers(layout)
         patience = min(config.hang_timeout / 2, LONGEST_PATIENCE)
-        self.stragglers = Stragglers(layout, patience, config.snapshot_interval)
+        self.stragglers = Stragglers(layout, patience)
         self._healthy, self._active = len(layout.healthy_ranks), len(layout.active_ranks)
         self._open: defaultdict[int, dict[int, m.Reading]] = defaultdict(dict)
         self._held: list[Claim] = []

@@ -9,12 +9,15 @@ from typing import Any, assert_never
 from msgspec.structs import asdict
 
 from megatron_ntp.config import NtpConfig
-from megatron_ntp.coordinator import ladder
-from megatron_ntp.coordinator.blame import Incident, Judge, Verdict
+from megatron_ntp.coordinator import ladder, nodes
+from megatron_ntp.coordinator.blame import Incident, Judge, Verdict, is_widespread
 from megatron_ntp.coordinator.commits import Commits
 from megatron_ntp.coordinator.halts import Halts
 from megatron_ntp.coordinator.inspection import Claim, Inspection
+from megatron_ntp.coordinator.replays import Replays
+from megatron_ntp.coordinator.retries import Retries
 from megatron_ntp.coordinator.roster import Roster
+from megatron_ntp.coordinator.signals import Signals
 from megatron_ntp.coordinator.states import Ended, Gathering, Running, State
 from megatron_ntp.coordinator.warm_ups import WarmUps
 from megatron_ntp.coordinator.watchdog import STRANDED_SECONDS, Watchdog
@@ -23,6 +26,8 @@ from megatron_ntp.layout.placement import Layout, Topology, place, world_of
 from megatron_ntp.protocol import messages as m
 
 _SECONDS_WORTH_A_LINE = 600.0
+_TIMEOUTS_OUT_IF_SLOW = 10
+"""Hang timeouts, until such a rank is first tried again."""
 
 
 class Coordinator:
@@ -38,6 +43,8 @@ class Coordinator:
         self.config, self.roster, self.clock = config, roster, clock
         self._write, self._deliver = log, send
         self.commits, self.watchdog = Commits(), Watchdog(config.hang_timeout, clock)
+        self._signals = Signals(self)
+        self._last_awaited_storage: dict[int, float] = {}
         self.adopt(m.Marks())
         roster.down |= set(config.failed_ranks)
         self.state: State = Gathering(Incident(clock(), planned=True), roster.up)
@@ -57,11 +64,20 @@ class Coordinator:
         self.marks, self._shared_marks = marks, copy.deepcopy(marks)
         self.roster.lost = marks.lost_agents
         self._judge = Judge(marks, self.roster.neighbours)
+        self._replays, self.retries = Replays(marks, self.clock), Retries(marks, self.clock)
         self.warm_ups = WarmUps(marks, self.config.warm_up_wait, self.clock)
 
     @property
     def has_ended(self) -> bool:
         return isinstance(self.state, Ended)
+
+    @property
+    def _snapshot_interval(self) -> int:
+        return self.config.snapshot_interval or self.marks.snapshot_interval
+
+    @property
+    def _strands_peers(self) -> bool:
+        return bool(self._last_ready and self._last_ready.job.strands_peers)
 
     # Inputs.
 
@@ -70,7 +86,7 @@ class Coordinator:
             return
         match report:
             case m.Started(rank, pid):
-                self._log("rank_started", rank=rank, pid=pid, host=self.roster.host_of(rank))
+                self.log("rank_started", rank=rank, pid=pid, host=self.roster.host_of(rank))
                 if rank in self.roster.down:
                     self.roster.returning.add(rank)
                     self.marks.cold.add(rank)
@@ -82,16 +98,29 @@ class Coordinator:
             case m.Warm(rank, generation):
                 if self._running(generation) and self.warm_ups.is_last_to_warm(rank):
                     self._layout_suits = None
-                    self._send(None, report)
+                    self.send(None, report)
             case m.Died(rank, cause, began, crashed):
                 self._lose([rank], cause, began, crashed)
             case m.Orphaned(ranks):
                 self._respawn_blameless(set(ranks))
             case m.ErrorReport():
                 self._on_error(report)
-            case m.Sick(rank, cause):
-                if rank not in self.marks.drained:
-                    self.drain(rank, cause)
+            case m.Unwound(rank):
+                if isinstance(self.state, Gathering):
+                    self.state.incident.unwound.add(rank)
+            case m.PairStore():
+                report.address = self.roster.addresses[self.roster.agent_of(report.server)].address
+                self.send(self.roster.agent_of(report.rank), report)
+            case m.LinksTested():
+                nodes.hear_of_links(self, report)
+            case m.MirrorLags(interval):
+                self.marks.snapshot_interval = max(self.marks.snapshot_interval, interval)
+            case m.Sick():
+                nodes.hear_of_sickness(self, report)
+            case m.AwaitsStorage():
+                self._on_awaits_storage(report)
+            case m.Replayed():
+                self._on_replayed(report)
             case m.StepStarted():
                 self._on_step_started(report)
             case m.StepEnded():
@@ -101,15 +130,19 @@ class Coordinator:
             case m.Mirrored() | m.MayPublish() | m.Finished():
                 self._on_claim(report)
             case m.Saved():
-                self._log("checkpoint", **asdict(report))
+                self.log("checkpoint", **asdict(report))
             case m.Checked():
-                self._log("checked", **asdict(report))
+                self.log("checked", **asdict(report))
             case m.Evaluated():
-                self._log("evaluation", **asdict(report))
-            case m.StoreOpened() | m.ExitSignal():
-                self._send(None, report)
+                self.log("evaluation", **asdict(report))
+            case m.StoreOpened():
+                self.send(None, report)
+            case m.Signalled():
+                self._signals.hear(report)
+            case m.ExitSignal():
+                self._signals.save_and_exit()
             case m.Terminate(cause, code):
-                self._fail(cause, code=code)
+                self.fail(cause, code=code)
             case _:
                 assert_never(report)
 
@@ -118,22 +151,45 @@ class Coordinator:
             return
         if isinstance(self.state, Running) and self.warm_ups.give_up_if_overdue():
             self.interrupt(self.clock())
+        self._signals.act()
+        for rank in self.retries.take_due():
+            self.restore(rank)
         self._give_up_stranded()
-        self._begin_when_gathered()
+        self.begin_when_gathered()
         if not self.watchdog.expired():
             return
         match self.state:
             case Running():
-                self.gather(Incident(self.watchdog.last_progress), may_halt=False)
+                incident = Incident(self.watchdog.last_progress, is_overrun=True)
+                self.gather(incident, may_halt=False)
             case Gathering(halts=Halts()):
                 self.state.halts = None
                 self._stop(may_halt=False)
             case Gathering(incident, waiting):
                 stuck = waiting - self.warm_ups.warming
+                if self._is_worth_waiting_for(stuck, incident):
+                    return self.watchdog.renew()
                 incident.stuck |= stuck
                 self._take_down(stuck)
                 self.state.patient_until = -math.inf
-                self._begin_when_gathered()
+                self.begin_when_gathered()
+
+    def _is_worth_waiting_for(self, stuck: set[int], incident: Incident) -> bool:
+        """Stock outlasts a stall of its file system, for as long as its collectives wait."""
+        lately = self.clock() - self.config.hang_timeout
+        incident.excused |= {r for r in stuck if self._last_awaited_storage.get(r, lately) > lately}
+        if not (self.layout and is_widespread(stuck, self.layout)):
+            return False
+        incident.excused |= stuck
+        has_time = self.clock() - incident.began < self.watchdog.collective_timeout
+        return has_time and not (incident.has_culprit or incident.of_kind("device"))
+
+    def _on_awaits_storage(self, report: m.AwaitsStorage) -> None:
+        self._last_awaited_storage[report.rank] = self.clock()
+        # After a fault, a new process for this rank is quicker than waiting for it.
+        has_culprit = isinstance(self.state, Gathering) and self.state.incident.has_culprit
+        if report.seconds < self.watchdog.collective_timeout and not has_culprit:
+            self.watchdog.renew()
 
     def excuse(self, seconds: float) -> None:
         """The job has been suspended for so long, which counts against no deadline."""
@@ -146,28 +202,41 @@ class Coordinator:
     def admit(self, agent: int) -> list[m.Order]:
         """What a new agent has to be told first."""
         self.roster.lost.discard(agent)
+        if agent in self.marks.leaving:
+            self.marks.leaving.remove(agent)
+            self.marks.drained -= set(self.roster.ranks_of(agent))
         return [m.Remember(self.marks), m.Stop(self.generation)]
 
     def lose_agent(self, agent: int, began: float) -> None:
         if not self.has_ended and agent not in self.roster.lost:
             self.roster.lost.add(agent)
             self.commits.lose_agent(agent)
-            self.interrupt(began)  # even an idle agent holds second copies
+            self._signals.heard.pop(agent, None)
+            if agent in self.marks.leaving:
+                self._take_down(self.roster.ranks_of(agent))  # a successor takes them for live
+            mirror = self.commits.current
+            if agent not in self.marks.leaving or not mirror or agent in mirror.buddies:
+                self.interrupt(began)  # even an idle agent holds second copies
             self._lose(self.roster.ranks_of(agent), "its node was lost", began)
 
-    def drain(self, rank: int, cause: str | None = None) -> str | None:
-        """Returns the reason for a refusal."""
+    def drain(self, rank: int, cause: str | None = None, is_slow: bool = False) -> str | None:
+        """Returns the reason for a refusal. A rank that is only slow is tried again later."""
+        if not cause and self.retries.call_off(rank):
+            self._share_marks()
+            return None
         if rank in self.roster.down:
             return f"rank {rank} is already out"
         if self.topology is None or self.layout is None:
             return "the job is still starting"
-        if place(self.topology, self._unavailable() | {rank}) is None:
+        if not self.can_run_without({rank}):
             return f"the model cannot run without rank {rank}"
         self.marks.drained.add(rank)
-        self._log("drained", **self.roster.whereabouts([rank]), cause=cause)
+        if is_slow:
+            self.retries.schedule(rank, _TIMEOUTS_OUT_IF_SLOW * self.config.hang_timeout)
+        self.log("drained", **self.roster.whereabouts([rank]), cause=cause)
         if rank not in self.layout.active_ranks:
-            self._retire_drained([rank])
-            self._begin_when_gathered()
+            self.retire([rank])
+            self.begin_when_gathered()
         return None
 
     def restore(self, rank: int) -> str | None:
@@ -177,13 +246,19 @@ class Coordinator:
             return f"rank {rank}'s node is lost; start `megatron-ntp run --rejoin` on a new one"
         if rank not in roster.down | self.marks.drained:
             return f"rank {rank} is not out"
+        if roster.agent_of(rank) in self.marks.leaving:
+            return f"rank {rank}'s node is leaving"
         self.marks.drained.discard(rank)
+        self.retries.call_off(rank)
         self._share_marks()
         if rank in roster.down - roster.returning:
             self._command(m.Respawn, [rank])
         elif rank not in roster.down:  # its drain had not yet taken effect
-            self._log("returned", ranks=[rank])
+            self.log("returned", ranks=[rank])
         return None
+
+    def can_run_without(self, ranks: set[int]) -> bool:
+        return bool(self.topology and place(self.topology, self._unavailable() | ranks))
 
     def _on_ready(self, ready: m.Ready) -> None:
         rank, roster = ready.rank, self.roster
@@ -197,10 +272,14 @@ class Coordinator:
             roster.returning.remove(rank)
             roster.down.remove(rank)
             self._judge.rank_returned(rank)
-            self._log("returned", ranks=[rank])
+            self.log("returned", ranks=[rank])
         self.warm_ups.forget([rank])
         if isinstance(self.state, Gathering):
             self.state.waiting.discard(rank)
+            if ready.trouble:
+                self.state.incident.troubles[rank] = ready.trouble
+            if not self.state.incident.has_culprit:
+                self.watchdog.rank_answered()
             self.state.retained[rank] = ready.retained_from
             if ready.retained_from is None:
                 self._give_up_halting([rank])
@@ -208,7 +287,7 @@ class Coordinator:
             if self.layout is None and is_most and not self.state.has_majority:
                 self.state.has_majority = True
                 self.watchdog.starting_processes()
-            self._begin_when_gathered()
+            self.begin_when_gathered()
 
     def _on_error(self, report: m.ErrorReport) -> None:
         rank, kind, state = report.rank, report.kind, self.state
@@ -217,25 +296,29 @@ class Coordinator:
         is_the_jobs_own = kind == "user" or (self.layout is None and kind != "device")
         if rank in self.roster.down:
             if rank in self.roster.returning:
-                self._log("not_returned", **self.roster.whereabouts([rank]), cause=report.text)
+                self.log("not_returned", **self.roster.whereabouts([rank]), cause=report.text)
             self._command(m.Evict, [rank])
             self._take_down([rank])
-            self._begin_when_gathered()
+            self.begin_when_gathered()
+        elif (divergence := self.marks.divergence) and kind in ("error", "nan"):
+            self.fail(divergence.text, divergence.details)
         elif is_the_jobs_own and (tried := self.marks.ladder) and not tried.rungs:
-            self._fail(tried.text, tried.details)  # there was no checkpoint to go back to
+            self.fail(tried.text, tried.details)  # there was no checkpoint to go back to
         elif is_the_jobs_own or not self.config.enabled:
-            self._fail(report.text, report.details, 2 if kind == "user" else 1)
+            self.fail(report.text, report.details, 2 if kind == "user" else 1)
         elif kind == "process":
             self._respawn_blameless({rank})
         elif not (isinstance(state, Gathering) and state.incident.could_have_caused(kind)):
-            self.interrupt(self.clock()).errors.append(report)
+            (incident := self.interrupt(self.clock())).errors.append(report)
+            if report.trouble:
+                incident.troubles[rank] = report.trouble
             if kind != "communication":  # which a shared group has, and the rank rides out
                 self._give_up_halting([rank])
             if kind == "mirror":
                 self.commits.committed = None
             if kind == "device":
                 self._take_down([rank])
-                self._begin_when_gathered()
+                self.begin_when_gathered()
 
     def _running(self, generation: int) -> Running | None:
         """After a stop, a rank's step may have ended on the garbage of a peer's abort."""
@@ -279,34 +362,25 @@ class Coordinator:
             return
         if not (readings := running.inspection.add(report, iteration > self._last_step_alone)):
             return
-        if step := self.commits.step(iteration):
-            self._look_for_wrong_gpus(running.inspection, step, readings)
-        if step and self.state is running:
-            convicted = running.inspection.stragglers.step_ended(step.seconds, readings)
-            for rank, ratio in convicted.items():
-                self.drain(rank, f"it takes {ratio:.1f} times as long as its peers")
+        inspection, step = running.inspection, self.commits.step(iteration)
+        if step and (outlier := self._replays.inspect(inspection.outliers, iteration, readings)):
+            self._log_replay(outlier)
+            self.interrupt(self.clock()).planned = True
+        elif step:
+            for rank, ratio in inspection.stragglers.step_ended(step.seconds, readings).items():
+                self.drain(rank, f"it takes {ratio:.1f} times as long as its peers", is_slow=True)
         for claim in running.inspection.release():
             self._on_claim(claim)
 
-    def _look_for_wrong_gpus(
-        self, inspection: Inspection, step: m.Step, readings: dict[int, m.Reading]
-    ) -> None:
-        outliers, iteration = inspection.outliers, step.iteration
-        if known := self.marks.outlier:
-            if iteration < known.iteration:
-                return
-            if (rank := outliers.judge(known, readings, step.grad_norm)) is not None:
-                self._blame(rank, "computed other numbers than other GPUs did", self.clock())
-        elif found := outliers.find(iteration, readings, step.grad_norm):
-            assert self.topology
-            if place(self.topology, self._unavailable() | found.team) is None:
-                return
-            self.marks.outlier, ratio = found, found.norm / found.usual_norm
-            cause = f"their gradients are {ratio:.3g} times the other replicas'"
-            cause = cause if found.loss is None else "their loss is spiky"
-            where = self.roster.whereabouts(found.ranks)
-            self._log("replay", iteration=iteration, **where, cause=cause)
-            self.interrupt(self.clock()).planned = True
+    def _on_replayed(self, report: m.Replayed) -> None:
+        """Also after a stop: the suspect may have raised an error before the witness was done."""
+        guilty = (
+            self._replays.hear(report.reading) if self.commits.is_current(report.generation) else {}
+        )
+        for rank in guilty.keys() - self.roster.down:
+            self.interrupt(self.clock()).has_culprit = True
+            self._blame(rank, guilty[rank], self.clock())
+        self._share_marks()
 
     def _on_claim(self, claim: Claim) -> None:
         running = self._running(claim.generation)
@@ -316,7 +390,7 @@ class Coordinator:
             case m.Mirrored():
                 self._on_mirrored(running, claim)
             case m.MayPublish():
-                self._send(None, claim)
+                self.send(None, claim)
             case m.Finished():
                 self._on_finished(running, claim)
 
@@ -325,19 +399,20 @@ class Coordinator:
         if not (committed := self.commits.add_snapshots(iteration, report.count)):
             return
         untried = {*self._missing, *self.warm_ups.warming}
-        guilty = {}
         if self._log_steps(iteration):
-            guilty, running.is_recovering = self._judge.step_counted(untried), False
+            running.is_recovering = False
+            self._judge.step_counted(untried)
             ladder.step_counted(self.marks, iteration)
-        for rank, cause in guilty.items():
-            self._blame(rank, cause, self.clock())
         # Every healthy rank reads this before its next snapshot, so all agree on where to pause.
         has_paused, running.is_pausing = running.is_pausing, self._wants_another_layout()
         commit = m.Commit(generation, iteration, committed.slot, running.is_pausing)
         commit.admits = not self.warm_ups.warming
-        commit.timed = running.inspection.stragglers.timed_after(iteration)
+        commit.snapshot_interval = interval = self._snapshot_interval
+        commit.timed = running.inspection.stragglers.timed_after(iteration, interval)
         self._charge_stragglers(running, at_least=_SECONDS_WORTH_A_LINE)
-        self._send(None, commit)
+        self.send(None, commit)
+        for agent in self.marks.leaving - self.roster.lost:
+            self.send(agent, m.Leave())
         if has_paused:
             self.interrupt(self.clock()).planned = True
 
@@ -348,8 +423,8 @@ class Coordinator:
             self._charge_stragglers(running)
             self._command(m.Retire, self.warm_ups.warming | self.marks.absent)
             self.state = Ended(0)
-            self._log("finished", iteration=report.iteration)
-            self._send(None, m.Exit(0))
+            self.log("finished", iteration=report.iteration)
+            self.send(None, m.Exit(0))
 
     # Transitions.
 
@@ -369,13 +444,13 @@ class Coordinator:
         self.generation += 1
         self._idle_since = self._idle_since or self.clock()
         self._stop(may_halt=halts is not None)
-        self._give_up_halting(self.roster.down)
+        self._give_up_halting(self.roster.down | self.marks.drained)
         if self.layout is None:
             self.watchdog.launching()
 
     def _stop(self, may_halt: bool) -> None:
         self.watchdog.stopping(may_halt)
-        self._send(None, m.Stop(self.generation, may_halt))
+        self.send(None, m.Stop(self.generation, may_halt))
 
     @property
     def _halts(self) -> Halts | None:
@@ -387,8 +462,8 @@ class Coordinator:
 
     def _give_up_stranded(self) -> None:
         """TE's overlapped kernels each wait minutes for a lost peer. A new process is quicker."""
-        state, halts, ready = self.state, self._halts, self._last_ready
-        if not (isinstance(state, Gathering) and halts and ready and ready.job.strands_peers):
+        state, halts = self.state, self._halts
+        if not (isinstance(state, Gathering) and halts and self._strands_peers):
             return
         if state.incident.has_culprit or state.incident.of_kind("device"):
             state.culprit_known_at = min(state.culprit_known_at, self.clock())
@@ -400,36 +475,45 @@ class Coordinator:
     def _tell_teams(self, halts: Halts, teams: Iterable[int]) -> None:
         for agent in {self.roster.agent_of(rank) for team in teams for rank in halts.teams[team]}:
             safe_points = halts.safe_points_for(self.roster.ranks_of(agent))
-            self._send(agent, m.HaltAt(self.generation, safe_points))
+            self.send(agent, m.HaltAt(self.generation, safe_points))
 
-    def _fail(self, cause: str, details: str = "", code: int = 1) -> None:
+    def fail(self, cause: str, details: str = "", code: int = 1) -> None:
         self.state = Ended(code)
-        self._log("failed", cause=cause)
-        self._send(None, m.Exit(code, cause, details))
+        self.log("failed", cause=cause)
+        self.send(None, m.Exit(code, cause, details))
 
-    def _begin_when_gathered(self) -> None:
+    def begin_when_gathered(self) -> None:
         if not isinstance(state := self.state, Gathering):
             return
         if state.waiting and not self._can_do_without(state):
             return
         self.marks.absent |= state.waiting
         state.waiting = set()
+        if not nodes.examine(self, state):
+            return
         incident, state.incident = state.incident, Incident(self.clock(), planned=True)
         state.halts = None
-        verdict = self._judge.decide(incident, self.layout)
+        verdict = self._judge.decide(incident, self.layout, self._strands_peers)
         if verdict.fatal:
-            return self._fail(verdict.fatal.text, verdict.fatal.details)
+            return self.fail(verdict.fatal.text, verdict.fatal.details)
         for rank, cause in verdict.blamed.items():
             self._blame(rank, cause, incident.began)
+        if verdict.not_finite:
+            self._look_into_nan(verdict.not_finite, incident.step)
+        if self.has_ended:
+            return
+        if incident.is_overrun and not (verdict.blamed or incident.errors or incident.has_culprit):
+            self.watchdog.false_alarm(2 * (self.clock() - incident.began))
         self._take_next_rung(verdict, state)
+        self.retire(self.marks.drained - self.roster.down)
+        verdict.respawned |= self._stranded_with_their_buffers(state)
         self._take_down(verdict.respawned)
         self._command(m.Respawn, verdict.respawned)
-        self._retire_drained(self.marks.drained - self.roster.down)
         if not self._last_ready and verdict.respawned:
             state.waiting = verdict.respawned
             return self.watchdog.launching()
         if not self._last_ready:
-            return self._fail("no rank got as far as training")
+            return self.fail("no rank got as far as training")
         if self.topology is None:
             self.topology = self.roster.topology(self._last_ready.job, self.config)
         layout = self._best_layout()
@@ -442,13 +526,27 @@ class Coordinator:
             state.waiting, self.marks.absent = expected, set()
             self.warm_ups.forget(expected)
             return self.watchdog.starting_processes()
-        if layout is None and (self.marks.benched or self.marks.outlier):
-            self.marks.benched, self.marks.outlier = set(), None  # nowhere else to replay the step
-            layout = self._best_layout()
         if layout is None:
             missing = ", ".join(map(str, sorted(self._unavailable())))
-            return self._fail(f"no replica can run without ranks {missing}")
+            return self.fail(f"no replica can run without ranks {missing}")
         self._begin(self.topology, layout, self._last_ready, state.retained)
+
+    def _stranded_with_their_buffers(self, state: Gathering) -> set[int]:
+        """DeepEP frees them behind a barrier, which a rank that has gone would never reach."""
+        if not (self.layout and self._strands_peers):
+            return set()
+        retaining = {r for r, since in state.retained.items() if since == self.layout_generation}
+        return Halts(self.layout).teammates(self.roster.down) & retaining - self.roster.down
+
+    def _look_into_nan(self, errors: list[m.ErrorReport], step: int) -> None:
+        assert self.layout and self._last_ready
+        found = self._replays.suspect(errors, step, self.layout)
+        if isinstance(found, m.Outlier):
+            self._log_replay(found)
+        elif self._last_ready.saves_at_a_nan and errors[0].in_step and found.iteration > 1:
+            self.marks.divergence = found
+        else:
+            self.fail(found.text, found.details)
 
     def _take_next_rung(self, verdict: Verdict, state: Gathering) -> None:
         for team, cause in verdict.dropped.items():
@@ -457,10 +555,10 @@ class Coordinator:
                 self.marks.cold -= ranks  # it is whole, and can do without its rehearsal
             else:
                 self.marks.dropped |= ranks
-                self._log("dropped", **self.roster.whereabouts(ranks), cause=cause)
+                self.log("dropped", **self.roster.whereabouts(ranks), cause=cause)
         if verdict.retry:
             rung, cause = verdict.retry
-            self._log("retry", how=ladder.EXPLANATIONS[rung], cause=cause)
+            self.log("retry", how=ladder.EXPLANATIONS[rung], cause=cause)
             state.retained = dict.fromkeys(state.retained)
             if rung == "checkpoint":
                 self.commits.committed = None
@@ -478,7 +576,7 @@ class Coordinator:
             self.marks.cold = roster.up
         self.warm_ups.begin(layout)
         if self.layout is None and commits.committed is None:
-            self._log(
+            self.log(
                 "configured",
                 tp=topology.tp,
                 pp=topology.pp,
@@ -490,25 +588,32 @@ class Coordinator:
                 gpus=[roster.gpus.get(rank) for rank in range(roster.world_size)],
             )
         commits.forget_unless_whole(roster.agent_of)
-        buddies = choose_buddies(roster.failure_domains(self.config), roster.size)
+        domains = roster.failure_domains(self.config)
+        staying = {agent: domains[agent] for agent in domains.keys() - self.marks.leaving}
+        buddies = choose_buddies(staying, roster.size)
         mirror = Mirror(self.generation, layout, buddies)
         # Without a snapshot, the weights may have to come from the model's initialisation.
         keeping = self._teams_that_retain(layout, retained) if commits.committed else []
         self._kept_ranks = len(keeping) * len(world_of(layout.healthy_teams[0]))
-        inspection = Inspection(self.config, self.marks, layout)
+        inspection = Inspection(self.config, layout)
         self.state = Running(set(layout.healthy_ranks), inspection, self.layout is not None)
         self.layout = layout
         self.layout_generation, self._began = self.generation, self.clock()
         self._layout_suits = set(self._missing)
         commits.begin_generation(mirror, owners=len(self.state.unfinished))
-        self.watchdog.generation_began(ready.collective_timeout)
+        self.watchdog.generation_began(ready.collective_timeout, commits.committed is not None)
         agents = [roster.addresses.get(agent) for agent in range(roster.size)]
         resume, has_trained = commits.committed, self.marks.has_trained
         order = m.Begin(self.generation, topology, agents, mirror, resume, has_trained, keeping)
         order.warm_up_wait = self.warm_ups.wait
         order.follows_another = self.state.is_recovering
         order.has_masked_tokens = self.marks.has_masked_tokens
-        self._send(None, order)
+        order.snapshot_interval = self._snapshot_interval
+        order.replay = self._replays.plan(layout)
+        if order.replay and order.replay.witness >= len(layout.healthy_teams):
+            order.warm_up_wait = ready.collective_timeout
+        order.diverges_in = self.marks.divergence.iteration if self.marks.divergence else None
+        self.send(None, order)
 
     def _teams_that_retain(self, layout: Layout, retained: dict[int, int | None]) -> list[int]:
         before = set(self.layout.healthy_teams) if self.layout else set()
@@ -523,8 +628,7 @@ class Coordinator:
 
     def _unavailable(self) -> set[int]:
         marks = self.marks
-        benched = marks.benched | (marks.outlier.team if marks.outlier else set())
-        return self.roster.down | marks.drained | marks.dropped | benched | marks.absent
+        return self.roster.down | marks.drained | marks.dropped | marks.absent
 
     def _best_layout(self) -> Layout | None:
         assert self.topology
@@ -549,39 +653,39 @@ class Coordinator:
             self.state.waiting -= ranks
             self._give_up_halting(ranks)
 
-    def _retire_drained(self, ranks: Iterable[int]) -> None:
+    def retire(self, ranks: Iterable[int]) -> None:
         self._command(m.Retire, ranks := list(ranks))
         self._take_down(ranks)
 
     def _blame(self, rank: int, cause: str, began: float) -> None:
-        self._log_fault([rank], cause, began)
+        self.log_fault([rank], cause, began)
         self._take_down([rank])
         self._command(m.Evict, [rank])
 
     def _respawn_blameless(self, ranks: set[int]) -> None:
         if not self.config.enabled:
-            return self._fail("the parent process of a node's ranks has died")
+            return self.fail("the parent process of a node's ranks has died")
         self._command(m.Respawn, ranks & self.roster.returning)
         if ranks := ranks - self.roster.down:
             incident = self.interrupt(self.clock())
             incident.has_culprit = True
             incident.stuck |= ranks
             self._take_down(ranks)
-            self._begin_when_gathered()
+            self.begin_when_gathered()
 
     def _lose(self, ranks: Iterable[int], cause: str, began: float, crashed: bool = False) -> None:
         ranks = set(ranks)
         if fresh := ranks - (self.roster.down - self.roster.returning):
-            self._log_fault(fresh, cause, began)
+            self.log_fault(fresh, cause, began)
         if not self.config.enabled:
-            return self._fail(f"rank {min(ranks)}: {cause}")
+            return self.fail(f"rank {min(ranks)}: {cause}")
         active = set(self.layout.active_ranks) if self.layout else ranks
         if (ranks - self.roster.down) & active:
             incident = self.interrupt(began)
             incident.has_culprit = True
             incident.crashes += [cause] * crashed
         self._take_down(ranks)
-        self._begin_when_gathered()
+        self.begin_when_gathered()
 
     # Outputs. Changed marks go first, so that a successor knows of whatever has been said.
 
@@ -591,33 +695,37 @@ class Coordinator:
             self._shared_marks = copy.deepcopy(self.marks)
             self._deliver(None, m.Remember(self.marks))
 
-    def _send(self, agent: int | None, order: m.Order) -> None:
+    def send(self, agent: int | None, order: m.Order) -> None:
         self._share_marks()
         self._deliver(agent, order)
 
     def _command(self, kind: type[m.Evict | m.Respawn | m.Retire], ranks: Iterable[int]) -> None:
         for rank in ranks:
-            self._send(self.roster.agent_of(rank), kind(rank))
+            self.send(self.roster.agent_of(rank), kind(rank))
 
-    def _log(self, event: str, **fields: Any) -> None:
+    def log(self, event: str, **fields: Any) -> None:
         self._share_marks()
         self._write(event, **fields)
 
-    def _log_fault(self, ranks: Iterable[int], cause: str, began: float) -> None:
+    def log_fault(self, ranks: Iterable[int], cause: str, began: float) -> None:
         delay = max(self.clock() - began, 0.0)
-        self._log("fault", **self.roster.whereabouts(ranks), cause=cause, detection_seconds=delay)
+        self.log("fault", **self.roster.whereabouts(ranks), cause=cause, detection_seconds=delay)
+
+    def _log_replay(self, outlier: m.Outlier) -> None:
+        where = self.roster.whereabouts(outlier.ranks)
+        self.log("replay", iteration=outlier.iteration, **where, cause=outlier.cause)
 
     def _charge_stragglers(self, running: Running, at_least: float = 0.0) -> None:
         stragglers = running.inspection.stragglers
         if stragglers.uncharged > at_least:
             where = self.roster.whereabouts(stragglers.convicted)
-            self._log("slow", **where, seconds=stragglers.uncharged)
+            self.log("slow", **where, seconds=stragglers.uncharged)
             stragglers.uncharged = 0.0
 
     def _log_reconfigured(
         self, iteration: int, seconds: float, restored: m.Restored, rung: str, kept_ranks: int
     ) -> None:
-        self._log(
+        self.log(
             "reconfigured",
             iteration=iteration,
             tp_sizes=self._tp_sizes_in(iteration),
@@ -637,5 +745,5 @@ class Coordinator:
     def _log_steps(self, up_to: float = float("inf")) -> bool:
         for step in (steps := self.commits.take_steps(up_to)):
             self.marks.has_trained = True
-            self._log("step", **asdict(step), tp_sizes=self._tp_sizes_in(step.iteration))
+            self.log("step", **asdict(step), tp_sizes=self._tp_sizes_in(step.iteration))
         return bool(steps)

@@ -1,28 +1,29 @@
-"""Finds a GPU that computes finite but wrong numbers, by comparing replicas and by a replay."""
+"""Finds a team whose numbers stand out from the other teams', in one step's readings."""
 
-import math
 import statistics
 from collections.abc import Mapping
 
 from megatron_ntp.layout.placement import Layout, ranks_in_stage, world_of
-from megatron_ntp.protocol.messages import Marks, Outlier, Reading
+from megatron_ntp.protocol.messages import Outlier, Reading
 
 FAR_OUT = 10.0
 """Times the usual replica's gradient norm. Megatron's own check has the same factor."""
-_DILUTION = 5.0
-"""In a replay, a microbatch shares its replica with more and other ones."""
-_SAME_NORM = 0.01
+NAN = "they computed a NaN"
 
 type Readings = Mapping[int, Reading]
 
 
-class Outliers:
-    """For one layout. All that outlasts it is in `marks`."""
+def has_nan(readings: Readings) -> bool:
+    return any(each.rejected in ("own NaN", "shared NaN") for each in readings.values())
 
-    def __init__(self, marks: Marks, layout: Layout) -> None:
-        self._marks, self._teams = marks, layout.teams
+
+class Outliers:
+    """For one layout."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._teams = [world_of(team) for team in layout.teams]
         stages = range(len(layout.healthy[0]))
-        self._groups = [[ranks_in_stage(team, stage) for team in self._teams] for stage in stages]
+        self._groups = [[ranks_in_stage(team, stage) for team in layout.teams] for stage in stages]
         self._last: tuple[int, int] | None = None
         """A step whose outlier was let pass, and its team."""
 
@@ -35,17 +36,35 @@ class Outliers:
                 peaks[team] = peak
         return peaks
 
-    def find(self, iteration: int, readings: Readings, total: float | None) -> Outlier | None:
-        if iteration == self._marks.replayed:
-            return None
+    def _in_team(self, team: int, outlier: Outlier, readings: Readings) -> Outlier:
+        outlier.team, outlier.samples = (
+            set(self._teams[team]),
+            readings[self._teams[team][0]].samples,
+        )
+        return outlier
+
+    def find_nan(self, iteration: int, readings: Readings) -> Outlier:
+        """In readings that have one."""
+        own = {rank for rank, each in readings.items() if each.rejected == "own NaN"}
+        teams = [team for team, ranks in enumerate(self._teams) if own.intersection(ranks)]
+        if len(teams) != 1 or readings.keys() <= set(self._teams[teams[0]]):
+            return Outlier(iteration, sorted(own), NAN)
         # From the last stage, as wrong gradients flow back into the earlier ones.
+        stages = (own.intersection(groups[teams[0]]) for groups in reversed(self._groups))
+        ranks = sorted(next(filter(None, stages)))
+        return self._in_team(teams[0], Outlier(iteration, ranks, NAN), readings)
+
+    def find_spike(self, iteration: int, readings: Readings, innocent: float) -> Outlier | None:
+        """`innocent` is how far out the data alone is known to take a team."""
         for stage in reversed(range(len(self._groups))):
             if len(peaks := self._peaks(stage, readings)) < 2:
                 continue
             usual, groups = statistics.median_low(peaks.values()), self._groups[stage]
             team = max(peaks, key=peaks.__getitem__)
             ranks = [r for r in groups[team] if (readings[r].norm or 0.0) > FAR_OUT * usual]
-            if ranks and not self._is_worth_a_replay(iteration, team, peaks[team] / usual):
+            if ranks and not self._is_worth_a_replay(
+                iteration, team, peaks[team] / usual, innocent
+            ):
                 return None
             if not ranks:
                 rejected = {t: [r for r in groups[t] if readings[r].rejected] for t in peaks}
@@ -53,32 +72,15 @@ class Outliers:
                     continue  # what several replicas see is no one GPU's doing
                 ranks = rejected[team := teams[0]]
             ranks.sort(key=lambda rank: -(readings[rank].norm or 0.0))
-            loss = readings[ranks[0]].loss if readings[ranks[0]].rejected == "loss" else None
-            team_ranks = set(world_of(self._teams[team]))
-            return Outlier(iteration, ranks, team_ranks, stage, peaks[team], usual, loss, total)
+            cause = f"their gradients are {peaks[team] / usual:.3g} times the other replicas'"
+            outlier = Outlier(iteration, ranks, cause, stage=stage, norm=peaks[team])
+            outlier.usual_norm = usual
+            if readings[ranks[0]].rejected == "loss":
+                outlier.loss, outlier.cause = readings[ranks[0]].loss, "their loss is spiky"
+            return self._in_team(team, outlier, readings)
         return None
 
-    def _is_worth_a_replay(self, iteration: int, team: int, ratio: float) -> bool:
-        """Spiky data would cost two stalls each time. A GPU that is wrong stays wrong."""
+    def _is_worth_a_replay(self, iteration: int, team: int, ratio: float, innocent: float) -> bool:
+        """Spiky data would cost a stall each time. A GPU that is wrong stays wrong."""
         last, self._last = self._last, (iteration, team)
-        return ratio > 2 * self._marks.innocent_ratio or last == (iteration - 1, team)
-
-    def judge(self, outlier: Outlier, readings: Readings, total: float | None) -> int | None:
-        """From the replay's readings: the rank to blame, if there is one yet."""
-        marks = self._marks
-        marks.outlier, marks.replayed = None, outlier.iteration
-        if outlier.loss is not None:
-            recurs = max(each.loss or 0.0 for each in readings.values()) > outlier.loss / 2
-        else:
-            peak = max(self._peaks(outlier.stage, readings).values(), default=math.inf)
-            recurs = peak > outlier.norm / _DILUTION
-            if total and outlier.total_norm:
-                recurs |= math.isclose(total, outlier.total_norm, rel_tol=_SAME_NORM)
-        if recurs:
-            marks.innocent_ratio = max(marks.innocent_ratio, outlier.norm / outlier.usual_norm)
-            return None
-        for rank in outlier.ranks:
-            marks.strikes[rank] = marks.strikes.get(rank, 0) + 1
-        # One GPU's error can reach its whole TP group, so a group gets a second chance.
-        first = outlier.ranks[0]
-        return first if len(outlier.ranks) == 1 or marks.strikes[first] > 1 else None
+        return ratio > 2 * innocent or last == (iteration - 1, team)

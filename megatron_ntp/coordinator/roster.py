@@ -46,10 +46,21 @@ class Roster:
 
     def neighbours(self, rank: int) -> set[int]:
         """The live ranks on its machine; in a job on one machine, only the rank itself."""
-        agents = [a for a, host in self.live_hosts().items() if host == self.host_of(rank)]
-        if len(agents) == len(self.live_hosts()):
+        if len(set(self.live_hosts().values())) == 1:
             return {rank}
-        return {other for agent in agents for other in self.ranks_of(agent)} - self.down
+        return self.ranks_beside(rank) - self.down
+
+    def ranks_by_host(self) -> list[list[int]]:
+        """The live ones."""
+        hosts: dict[str | None, list[int]] = {}
+        for rank in sorted(self.up):
+            hosts.setdefault(self.host_of(rank), []).append(rank)
+        return list(hosts.values())
+
+    def ranks_beside(self, rank: int) -> set[int]:
+        """All on its machine, live or not."""
+        agents = [a for a, host in self.live_hosts().items() if host == self.host_of(rank)]
+        return {other for agent in agents for other in self.ranks_of(agent)}
 
     def live_hosts(self) -> dict[int, str]:
         return {a: address.host for a, address in self.addresses.items() if a not in self.lost}

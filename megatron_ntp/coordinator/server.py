@@ -62,8 +62,16 @@ class CoordinatorServer:
     """Acts only while it has a lease. What agents report meanwhile waits."""
 
     def __init__(
-        self, config: NtpConfig, roster: Roster, election: Election, journal: Journal, own_port: int
+        self,
+        config: NtpConfig,
+        roster: Roster,
+        election: Election,
+        journal: Journal,
+        own_port: int,
+        command: dict[str, str],
     ) -> None:
+        """`command` is this agent's, as a `Join` has it."""
+        self._command = command
         self._config, self._roster, self._journal = config, roster, journal
         self._election, self._lease, self._own_port = election, election.lease, own_port
         self._followers: dict[int, _Follower] = {}
@@ -248,6 +256,10 @@ class CoordinatorServer:
             return "the job has ended"
         if (join.agents, join.ranks_per_agent) != (size, ranks):
             return f"the job has --nnodes {size} and --nproc-per-node {ranks}"
+        differing = sorted({part for part, _ in join.command.items() ^ self._command.items()})
+        if differing and self._config.enabled:
+            say(f"turning {join.address.host} away, as it differs in {', '.join(differing)}")
+            return f"it differs from the job in {', '.join(differing)}"
         if join.memory and not (self._taking_over and self._lease.is_in(_seat_of(join))):
             return GIVEN_UP
         if agent in self._followers:

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from megatron_ntp.coordinator.blame import Incident
 from megatron_ntp.coordinator.halts import Halts
 from megatron_ntp.coordinator.inspection import Inspection
+from megatron_ntp.coordinator.links import LinkTest
 
 
 @dataclass
@@ -26,6 +27,8 @@ class Gathering:
     patient_until: float = math.inf
     """Then the job goes on without the ranks that are still warming up, if it can."""
     culprit_known_at: float = math.inf
+    link_test: LinkTest | None = None
+    """Once it has begun, `waiting` has the ranks that have yet to report on it."""
     has_majority: bool = False
     """At the launch, whether most ranks are ready."""
 

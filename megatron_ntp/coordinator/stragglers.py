@@ -34,9 +34,9 @@ class _Streak:
 class Stragglers:
     """For one layout."""
 
-    def __init__(self, layout: Layout, least_seconds: float, commit_interval: int) -> None:
+    def __init__(self, layout: Layout, least_seconds: float) -> None:
         self._teams = [world_of(team) for team in layout.healthy_teams]
-        self._least_seconds, self._interval = least_seconds, commit_interval
+        self._least_seconds = least_seconds
         self._recent: deque[float] = deque(maxlen=3)
         self._usual: deque[float] = deque(maxlen=50)
         self._steps = self._slower_steps = 0
@@ -47,11 +47,11 @@ class Stragglers:
         self.uncharged = 0.0
         """Seconds that the convicted have cost, and that have no line in the log yet."""
 
-    def timed_after(self, committed: int) -> tuple[int, int]:
+    def timed_after(self, committed: int, commit_interval: int) -> tuple[int, int]:
         if self._wants_timing or self._streaks:
             start = committed + _LEAD
             first = self._timed[0] if self._timed[1] >= committed else start
-            self._timed, self._wants_timing = (first, start + 2 * self._interval), False
+            self._timed, self._wants_timing = (first, start + 2 * commit_interval), False
         return self._timed
 
     def step_ended(self, seconds: float, readings: Mapping[int, Reading]) -> dict[int, float]:

@@ -1,6 +1,7 @@
 """This rank's device, a GPU or else the CPU: choosing it, timing it, and copying from it."""
 
 import os
+import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future
@@ -11,6 +12,9 @@ import torch
 
 from megatron_ntp import nvml
 from megatron_ntp.errors import UserError
+
+graph_capture = threading.RLock()
+"""Held while CUDA graphs are captured, which any thread's pinning or waiting would spoil."""
 
 
 class DeviceError(RuntimeError):
@@ -63,11 +67,11 @@ def select(local_rank: int, at_launch: Sequence[str] = ()) -> None:
         return
     gpus, ranks = visible(), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     at_launch = at_launch or gpus
-    if os.environ.get("MEGATRON_NTP_SHARE_GPUS") == "1":
+    if ranks > len(at_launch):
+        if os.environ.get("MEGATRON_NTP_SHARE_GPUS") != "1":
+            raise UserError(f"--nproc-per-node is {ranks}, but this node has {len(at_launch)} GPUs")
         # For tests: NCCL accepts two ranks on one GPU only if it takes them for two machines.
         os.environ["NCCL_HOSTID"] = f"megatron-ntp-{os.getpid()}"
-    elif ranks > len(at_launch):
-        raise UserError(f"--nproc-per-node is {ranks}, but this node has {len(at_launch)} GPUs")
     ordinal = gpus.index(_own(local_rank, at_launch, gpus))
     torch.cuda.set_device(ordinal)
     os.environ["LOCAL_RANK"] = str(ordinal)  # Megatron and users' scripts take it for the device
@@ -111,7 +115,7 @@ class SideStream:
         copied = stream.record_event()
 
         def wait() -> None:
-            with torch.cuda.device(stream.device):
+            with graph_capture, torch.cuda.device(stream.device):
                 copied.synchronize()
 
         return self._helper.submit(wait)
@@ -148,14 +152,15 @@ class Lap:
 def pin(tensor: torch.Tensor, source: torch.device) -> None:
     """Page-lock mapped memory, so that copies from `source` are asynchronous. On any thread."""
     if has_gpu():
-        with torch.cuda.device(source):
+        with graph_capture, torch.cuda.device(source):
             status = torch.cuda.cudart().cudaHostRegister(tensor.data_ptr(), tensor.nbytes, 0)
             torch.cuda.check_error(status)
 
 
 def unpin(tensor: torch.Tensor) -> None:
     if has_gpu():
-        torch.cuda.cudart().cudaHostUnregister(tensor.data_ptr())
+        with graph_capture:
+            torch.cuda.cudart().cudaHostUnregister(tensor.data_ptr())
 
 
 def synchronize() -> None:

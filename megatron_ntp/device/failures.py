@@ -63,6 +63,7 @@ _DEVICE_IS_UNUSABLE = (
 )
 # With a suffix, this status names a cause other than the device.
 _CUDNN_INTERNAL_ERROR = re.compile(r"CUDNN_STATUS_INTERNAL_ERROR\b")
+_NVLS_BIND_FAILED = "Failed to bind NVLink SHARP"
 _NCCL_WAS_MISUSED = re.compile(r"invalid (argument|usage) \(run with NCCL_DEBUG")
 
 
@@ -72,6 +73,8 @@ def _a_library_says(error: BaseException, signs: tuple[str, ...]) -> bool:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
+    if _NVLS_BIND_FAILED in str(error):  # with that status, whatever the switch's trouble is
+        return False
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or _a_library_says(
         error, _OUT_OF_MEMORY
     )

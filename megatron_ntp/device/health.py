@@ -17,6 +17,10 @@ STRAGGLER_SCORE = 0.75
 """NVRx's default threshold for a GPU's speed against its own best."""
 _PROBES_TO_CONVICT = 3
 _PROBE_SIZE = 4096
+_RECOVERY_ACTION_FIELD, _NODE_REBOOT = 230, 2
+"""As in nvml.h. Older releases of nvidia-ml-py lack the names."""
+_HARDWARE_XIDS = {48, 62, 64, 79, 95, 119, 120, 140}
+"""ECC errors, a lost bus and halted firmware. A bug or a failed peer causes none of these."""
 
 
 class _OneGpu:
@@ -49,6 +53,44 @@ class GpuHealth:
         self._check = _CheckOfOneGpu(self._handle)
         self._nvml = self._check.pynvml
         self._links_at_start = self._active_links()
+        self._ecc_errors_at_start, self._xid = self._ecc_errors(), 0
+        self._events = None
+        with suppress(self._nvml.NVMLError):
+            events, kind = self._nvml.nvmlEventSetCreate(), self._nvml.nvmlEventTypeXidCriticalError
+            self._nvml.nvmlDeviceRegisterEvents(self._handle, kind, events)
+            self._events = events
+
+    def _ecc_errors(self) -> int:
+        kind = self._nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, self._nvml.NVML_VOLATILE_ECC
+        with suppress(self._nvml.NVMLError):
+            return self._nvml.nvmlDeviceGetTotalEccErrors(self._handle, *kind)
+        return 0
+
+    def _recovery_action(self) -> int | None:
+        """None for a GPU that is off the bus, and 0 from a driver that is too old to say."""
+        try:
+            (field,) = self._nvml.nvmlDeviceGetFieldValues(self._handle, [_RECOVERY_ACTION_FIELD])
+        except self._nvml.NVMLError as error:
+            return None if error.value == self._nvml.NVML_ERROR_GPU_IS_LOST else 0
+        return 0 if field.nvmlReturn else field.value.uiVal
+
+    def needs_reboot(self) -> bool:
+        """Then so does each GPU of the node."""
+        return self._recovery_action() in (None, _NODE_REBOOT)
+
+    def evidence(self) -> str | None:
+        """That this GPU has failed, and has not only met another's failure."""
+        with suppress(self._nvml.NVMLError):  # a timeout, once it has no more events
+            while self._events:
+                xid = self._nvml.nvmlEventSetWait_v2(self._events, 0).eventData
+                self._xid = xid if xid in _HARDWARE_XIDS else self._xid
+        if (action := self._recovery_action()) is None:
+            return "its GPU has fallen off the bus"
+        if self._xid:
+            return f"its GPU has had Xid {self._xid}"
+        if self._ecc_errors() > self._ecc_errors_at_start:
+            return "its GPU has had an uncorrectable ECC error"
+        return f"NVML asks for recovery action {action} on its GPU" if action else None
 
     def _active_links(self) -> set[int]:
         active = set()

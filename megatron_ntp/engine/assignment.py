@@ -12,7 +12,7 @@ from megatron_ntp import device
 from megatron_ntp.engine.generation import Generation
 from megatron_ntp.engine.trainer import Settings
 from megatron_ntp.layout import batch
-from megatron_ntp.layout.batch import Share
+from megatron_ntp.layout.batch import Share, TeamSamples
 from megatron_ntp.layout.granularity import Granularity
 
 _WORTH_A_NEW_ASSIGNMENT = 0.03
@@ -44,7 +44,8 @@ class Assigner:
 
     def first_undrawn_step(self, finished: int) -> int:
         """The loaders draw ahead under the present assignment, at most a step for each batch."""
-        return finished + 1 + self._settings.batches_drawn_ahead
+        steps = (n for n in itertools.count(finished + 1) if n not in self._settings.skipped_steps)
+        return next(itertools.islice(steps, self._settings.batches_drawn_ahead, None))
 
     def refine_if_all_agree(self) -> None:
         """All healthy ranks call this, once some have trained and so know what the job needs.
@@ -81,6 +82,8 @@ class Assigner:
 
     def share(self, nominal: int, step: int) -> Share:
         """This rank's, in a step in which stock gives `nominal` microbatches to each replica."""
+        if step in self._settings.skipped_steps and not self.is_stock:
+            return Share((), nominal * self._dp)
         since = next(first for first in reversed(self._speeds) if first <= step)
         parts = self._settings.microbatch_parts if self.is_refined else 1
         return self._share(nominal, since, self.policy, self._settings.micro_batch_size, parts)
@@ -94,7 +97,11 @@ class Assigner:
     ) -> Share:
         replicas, dp_size = self._dp_sizes[0], self._dp_sizes[self.team]
         if self.is_stock:
-            return batch.stock_share(nominal, self.team * dp_size + self._dp_rank, self._dp, size)
+            share = batch.stock_share(nominal, self.team * dp_size + self._dp_rank, self._dp, size)
+            run, stride = dp_size * size, self._dp * size
+            return share._replace(
+                of_team=TeamSamples(self.team * run, nominal * stride, run, stride)
+            )
         speeds = [
             batch.pace(speed, nominal, self.bubble) * team_size / replicas
             for speed, team_size in zip(self._speeds[since], self._dp_sizes, strict=False)
@@ -105,9 +112,14 @@ class Assigner:
             policy, total, nominal, speeds, self.granularity, self.bubble, parts
         )
         if any(each % 1 for each in turns):
-            return batch.share_by_samples(turns, self.team, size)
-        counts = [int(each) * replicas for each in turns]
-        return batch.share_of(counts, self.team, dp_size, self._dp_rank, size, self.granularity)
+            share = batch.share_by_samples(turns, self.team, size)
+        else:
+            counts = [int(each) * replicas for each in turns]
+            share = batch.share_of(
+                counts, self.team, dp_size, self._dp_rank, size, self.granularity
+            )
+        ends = (int(size * replicas * sum(turns[:end])) for end in (self.team, self.team + 1))
+        return share._replace(of_team=TeamSamples(*ends))
 
     def gradient_weight(self, nominal: int, share: Share) -> float:
         """For a rank that divides each loss by `nominal`, as in stock: its part of the mean."""

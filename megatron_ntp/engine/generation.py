@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from megatron_ntp import device, values
 from megatron_ntp.compat.comm.abort import Aborter
-from megatron_ntp.compat.comm.groups import standalone_group
+from megatron_ntp.compat.comm.groups import serve_store, standalone_group
 from megatron_ntp.errors import GenerationAborted
 from megatron_ntp.layout.placement import ranks_in_stage, world_of
 from megatron_ntp.protocol.link import Link
@@ -24,8 +24,8 @@ _CONNECT_TIMEOUT = timedelta(seconds=60)
 
 
 class Generation:
-    def __init__(self, order: Begin, link: Link, token: str, snapshot_interval: int) -> None:
-        self.snapshot_interval, self._phase_began = snapshot_interval, time.monotonic()
+    def __init__(self, order: Begin, link: Link, token: str) -> None:
+        self._first_interval, self._phase_began = order.snapshot_interval, time.monotonic()
         self.phases: dict[str, float] = {}
         """The seconds that it took to get to the first step."""
         self.number, self.has_trained = order.generation, order.has_trained
@@ -39,6 +39,7 @@ class Generation:
         self.follows_another = order.follows_another
         """Whether an earlier generation of this launch has had a layout."""
         self.has_masked_tokens = order.has_masked_tokens
+        self.replay, self.diverges_in = order.replay, order.diverges_in
 
         teams = self.layout.teams
         places = [
@@ -67,6 +68,11 @@ class Generation:
     @property
     def is_over(self) -> bool:
         return self.link.is_over(self.number)
+
+    @property
+    def snapshot_interval(self) -> int:
+        commit = self.link.latest_in(self.number, Commit)
+        return commit.snapshot_interval if commit else self._first_interval
 
     @property
     def group_rank(self) -> int:
@@ -125,9 +131,7 @@ class Generation:
         self.aborter, leader = aborter, self.layout.healthy_ranks[0]
         address = self.address_of(self.agent_of(leader)).address
         if self.link.rank == leader:
-            self._store = aborter.connect(
-                lambda: dist.TCPStore(address, 0, is_master=True, wait_for_workers=False)
-            )
+            self._store = aborter.connect(partial(serve_store, address))
             self.link.send(StoreOpened(self.number, self._store.port))
         else:
             port = self.wait(lambda: self.link.latest_in(self.number, StoreOpened)).port
@@ -149,7 +153,7 @@ class Generation:
         address = self.address_of(self.agent_of(leader)).address
 
         def serve() -> dist.Store:
-            store = dist.TCPStore(address, 0, is_master=True, wait_for_workers=False)
+            store = serve_store(address)
             self.publish(name, store.port)
             # Accepted later, a teammate's connection could be taken for a shared group's.
             store.wait([f"came{rank}" for rank in self.team_ranks[1:]], _NO_TIMEOUT)

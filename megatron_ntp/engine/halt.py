@@ -69,7 +69,7 @@ class Halt:
         self._passed += 1
         self.silence()
 
-    def is_no_garbage(self) -> bool:
+    def _is_no_garbage(self) -> bool:
         """Whether a NaN that this rank has just seen is to be believed."""
         self._link.wait(lambda: self._link.is_over(self._generation), _NEWS_SECONDS)
         return not self._link.is_over(self._generation)
@@ -96,5 +96,5 @@ class Halt:
             stock(*args, **kwargs)
         except RuntimeError as error:
             is_verdict = error_report(error, self._link.rank).kind == "nan"
-            if not (is_verdict and self._aborter.rides_out) or self.is_no_garbage():
+            if not (is_verdict and self._aborter.rides_out) or self._is_no_garbage():
                 raise

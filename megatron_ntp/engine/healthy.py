@@ -165,6 +165,7 @@ class HealthyRole(Role):
 
     def prepare_step(self) -> None:
         iteration = self.loop.iteration()
+        self._mirroring.restore_generators()
         if self._mirroring.is_due(iteration):
             self._snapshot(iteration)
         self._halt.safe_point()
@@ -196,7 +197,7 @@ class HealthyRole(Role):
             )
         )
 
-    def before_check(self) -> None:
+    def before_trial(self) -> None:
         self._tell_coordinator(StepStarted(self.generation.number, self.loop.iteration() + 1))
         ddp.gather_parameters(self.built.chunks, self.built.optimizer)
 
@@ -270,6 +271,8 @@ class HealthyRole(Role):
             raise UnknownLoop("its optimizer steps without Megatron's train_step and schedule")
         self._mirroring.wait_until_copied()
 
-    def saving(self, iteration: int) -> AbstractContextManager[None]:
+    @contextmanager
+    def saving(self, iteration: int) -> Iterator[None]:
         self._mirroring.go_on()  # a save may wait for a commit
-        return ride_out.suspended(self.generation.aborter)
+        with ride_out.suspended(self.generation.aborter), self.process.storage_waits.waiting():
+            yield

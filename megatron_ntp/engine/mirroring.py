@@ -9,12 +9,13 @@ from megatron.core import parallel_state
 
 from megatron_ntp import device
 from megatron_ntp.config import NtpConfig
+from megatron_ntp.engine import generators
 from megatron_ntp.engine.generation import Generation
 from megatron_ntp.engine.trainer import Loop
 from megatron_ntp.layout.mirror import Key, Mirror
 from megatron_ntp.layout.placement import ranks_in_stage
 from megatron_ntp.layout.shards import StageShards
-from megatron_ntp.protocol.messages import Commit, Mirrored, Restored
+from megatron_ntp.protocol.messages import Commit, Mirrored, MirrorLags, Restored
 from megatron_ntp.snapshots import budget
 from megatron_ntp.snapshots.lag import MirrorLag
 from megatron_ntp.snapshots.restore import SnapshotReader
@@ -38,6 +39,7 @@ class Mirroring:
         self._state, self._shards, self._scales = state, shards, scales
         self._last: int | None = None
         """The iteration of this generation's last snapshot."""
+        self._generators: generators.State | None = None
         if scales:
             scales.capture()  # a checkpoint's, if one was loaded
             state.buffers.append(scales.table)
@@ -59,7 +61,13 @@ class Mirroring:
             dist.barrier()  # a slower rank would count the others' slots as memory in use
         self._snapshots.prepare()
         sent = self._snapshots.nbytes * self._owners_in_agent if stores[1:] else None
-        self._lag = MirrorLag(config.snapshot_interval, sent, is_silent=dist.get_rank() > 0)
+        self._interval = generation.snapshot_interval
+        """All healthy ranks change it at the same snapshot."""
+        lengthen = None if config.snapshot_interval else self._ask_for_interval
+        self._lag = MirrorLag(self._interval, sent, dist.get_rank() > 0, lengthen=lengthen)
+
+    def _ask_for_interval(self, steps: int) -> None:
+        self._generation.link.send(MirrorLags(steps))
 
     def restore(self, mirror: Mirror, after_loop_state: Callable[[], None]) -> Restored:
         generation = self._generation
@@ -70,6 +78,9 @@ class Mirroring:
         place = generation.link.rank, generation.group_rank
         self._loop.load_state(reader.numbers(*place)["loop"])
         after_loop_state()
+        old, new = mirror.layout, generation.layout
+        if (old.healthy_degree, old.team) == (new.healthy_degree, new.team) and not new.degraded:
+            self._generators = reader.numbers_in_place_of(generation.group_rank)["generators"]
         reader.restore(self._state, self._shards, *place)
         if self._loop.settings.gathers_in_fp8:
             self.share_scales()  # the weights are quantized with them
@@ -79,6 +90,12 @@ class Mirroring:
         dist.all_reduce(bytes_moved := torch.tensor(reader.bytes_read, device=device.current()))
         return Restored("peers", int(bytes_moved))
 
+    def restore_generators(self) -> None:
+        """Where a snapshot is taken, as the set-up before that draws from them too."""
+        if state := self._generators:
+            generators.restore(state)
+            self._generators = None
+
     def share_scales(self) -> None:
         """Give all of a stage's healthy ranks the same fp8 scales, if the model has any."""
         if self._scales:
@@ -87,7 +104,7 @@ class Mirroring:
             self._scales.apply()
 
     def is_due(self, iteration: int) -> bool:
-        return self._last is None or iteration % self._generation.snapshot_interval == 0
+        return self._last is None or iteration // self._interval > self._last // self._interval
 
     def await_last_commit(self) -> Commit | None:
         """The next snapshot overwrites the one before the last, which is needed until then.
@@ -100,12 +117,12 @@ class Mirroring:
             return self._generation.wait_for_commit(self._last)
 
     def start_snapshot(self, iteration: int) -> None:
-        self._last = iteration
+        self._last, self._interval = iteration, self._generation.snapshot_interval
         if self._scales:
             self._scales.capture()
         self._state.refresh()
         numbers = self._state.numbers() | {"iteration": iteration, "loop": self._loop.state()}
-        numbers["lag_is_silent"] = self._lag.is_silent
+        numbers |= {"generators": generators.capture(), "lag_is_silent": self._lag.is_silent}
         self._snapshots.start(numbers, partial(self._snapshot_done, iteration))
 
     def go_on(self) -> None:

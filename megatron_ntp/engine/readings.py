@@ -1,9 +1,9 @@
 """Takes each step's readings, by which the coordinator finds wrong and slow GPUs."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from typing import Any, Literal
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
 
 import torch
 
@@ -11,7 +11,9 @@ from megatron_ntp.compat.comm.waits import BusyTime
 from megatron_ntp.compat.mcore import ddp
 from megatron_ntp.compat.patches import handles
 from megatron_ntp.engine.generation import Generation
-from megatron_ntp.protocol.messages import Commit, Measured, Reading
+from megatron_ntp.engine.trainer import StepOutcome
+from megatron_ntp.layout.batch import TeamSamples
+from megatron_ntp.protocol.messages import Commit, Measured, Reading, Rejection
 
 _NORM_CHECK = "found NaN in local grad norm"
 
@@ -29,7 +31,7 @@ class Readings:
         )
         self._norms: list[torch.Tensor] = []
         self._losses: list[torch.Tensor] = []
-        self._rejected: Literal["loss", "gradients"] | None = None
+        self._rejected: Rejection | None = None
         self.weight = 0.0
         """This rank's share of the step that is being measured, over stock's."""
 
@@ -69,27 +71,37 @@ class Readings:
 
         stock(machine, result, rejects, message, *args, **kwargs)
 
-    @contextmanager
-    def step(self, iteration: int) -> Iterator[None]:
+    def measure(
+        self, step: Callable[[], StepOutcome], iteration: int, samples: TeamSamples
+    ) -> StepOutcome:
         generation, link = self._generation, self._generation.link
         self._norms, self._losses, self._rejected, self.weight = [], [], None, 0.0
         commit = link.latest_in(generation.number, Commit)
         is_timed = commit and iteration in range(*commit.timed) and not generation.is_degraded
         with BusyTime() if is_timed else nullcontext() as busy:
-            yield
+            outcome = step()
         if generation.is_over:
-            return
-        loss = max(map(float, self._losses), default=math.nan)
-        reading = Reading(link.rank, self._norm(), _if_finite(loss), self._rejected)
+            return outcome
+        reading = reading_of(link.rank, self._norm(), self._losses)
+        if outcome.is_skipped:  # fp16's overflows are no news
+            reading.rejected = None
+        elif not (reading.rejected or math.isfinite(outcome.grad_norm or 0.0)):
+            reading.rejected = "shared NaN"
+        reading.rejected = reading.rejected or self._rejected
         reading.busy_seconds = busy.seconds() if busy else None
+        reading.samples = samples if link.rank == generation.team_ranks[0] else None
         role = generation.is_degraded, self._on_this_agent
         link.send(Measured(generation.number, iteration, *role, [reading]))
+        return outcome
 
     def _norm(self) -> float | None:
         if not (self._norms and self.weight):
             return None
-        return _if_finite(float(torch.stack([n.float() for n in self._norms]).norm()) / self.weight)
+        return float(torch.stack([n.float() for n in self._norms]).norm()) / self.weight
 
 
-def _if_finite(value: float) -> float | None:
-    return value if math.isfinite(value) else None
+def reading_of(rank: int, norm: float | None, losses: list[torch.Tensor]) -> Reading:
+    numbers = [*map(float, losses), norm or 0.0]
+    if not all(map(math.isfinite, numbers)):
+        return Reading(rank, None, rejected="own NaN")
+    return Reading(rank, norm, max(numbers[:-1], default=None))

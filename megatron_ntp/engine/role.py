@@ -3,19 +3,22 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 from megatron.core.optimizer import MegatronOptimizer, OptimizerConfig
 from megatron.core.utils import unwrap_model
 
+from megatron_ntp import device
 from megatron_ntp.compat import patches
 from megatron_ntp.compat.comm import groups
 from megatron_ntp.config import NtpConfig
 from megatron_ntp.engine.assignment import Assigner
+from megatron_ntp.engine.divergence import Divergence
 from megatron_ntp.engine.drills import Drills
 from megatron_ntp.engine.generation import Generation
 from megatron_ntp.engine.lockstep import LockstepGuard
-from megatron_ntp.engine.readings import Readings
+from megatron_ntp.engine.readings import Readings, reading_of
 from megatron_ntp.engine.retained import RetainedState
 from megatron_ntp.engine.runner import Learnt, Runner
 from megatron_ntp.engine.trainer import (
@@ -32,8 +35,10 @@ from megatron_ntp.engine.trainer import (
 from megatron_ntp.engine.trial import Trials
 from megatron_ntp.engine.verification import Verifier, steps_between_checks
 from megatron_ntp.health.gpu_watch import GpuWatch
+from megatron_ntp.health.storage_waits import StorageWaits
 from megatron_ntp.layout.shards import StageShards
 from megatron_ntp.model.fp8 import has_delayed_scaling
+from megatron_ntp.protocol.messages import Replay, Replayed
 from megatron_ntp.reshard.group import ReshardGroup
 from megatron_ntp.snapshots.scales import Fp8Scales
 
@@ -49,6 +54,7 @@ class Process:
     config: NtpConfig
     drills: Drills
     gpu_watch: GpuWatch
+    storage_waits: StorageWaits
     retained: RetainedState
     learnt: Learnt
     report_error: Callable[[BaseException], None]
@@ -162,13 +168,23 @@ class Role:
 
     def run_step(self, step: Callable[[], StepOutcome]) -> StepOutcome:
         self.begin_step()
-        if self.is_check_due():
-            self.before_check()
-            self._verifier.check(self.forward_step, self.data)
+        generation, number = self.generation, self.loop.iteration() + 1
+        replay = generation.replay
+        replay = replay if replay and replay.iteration == number else None
+        if self.is_check_due() or replay:
+            self.before_trial()
+            if self.reshard:
+                self._verifier.check(self.forward_step, self.data)
+        if replay:
+            self._replay(replay)
+        samples = self.assigner.share(self.loop.microbatches(), number).of_team
+        self.process.learnt.in_step = number, (samples := samples.after(self.loop.samples()))
         self.is_in_step = True
-        with self.readings.step(self.loop.iteration() + 1):
-            outcome = self.take_step(step)
-        self.is_in_step = False
+        with ExitStack() as stack:
+            if number == generation.diverges_in:
+                stack.enter_context(patches.handled_by(Divergence(not generation.is_degraded)))
+            outcome = self.readings.measure(partial(self.take_step, step), number, samples)
+        self.is_in_step, self.process.learnt.in_step = False, None
         if self.reshard:
             self._steps_together += 1
             # With an overlapped gather, no rank has the new weights before its next forward pass.
@@ -190,7 +206,19 @@ class Role:
             self._check_interval = steps_between_checks(check, step, has_graphs)
         return self._steps_together % self._check_interval == 0
 
-    def before_check(self) -> None: ...
+    def before_trial(self) -> None:
+        """Before a check or a replay."""
+
+    def _replay(self, replay: Replay) -> None:
+        """All teams take part, as a stock job's forward pass may communicate between them."""
+        generation, aborter = self.generation, self.generation.aborter
+        device.synchronize()
+        has_weights, shared = not aborter.is_cut, aborter.shared_operations
+        norm = self.trials.replay(self.forward_step, self.data, replay.samples)
+        is_sound = not aborter.is_cut or (has_weights and aborter.shared_operations == shared)
+        if generation.team == replay.witness and is_sound and not aborter.aborted:
+            reading = reading_of(generation.link.rank, norm, self.trials.losses)
+            generation.link.send(Replayed(generation.number, reading))
 
     def await_commit_before_drill(self) -> None:
         """So that a drill always costs the same."""

@@ -19,7 +19,7 @@ from megatron_ntp.engine.speed import SpeedMeter
 from megatron_ntp.engine.trainer import Data, ForwardStep, Loop, LossFunction, Report, Schedule
 from megatron_ntp.engine.trial import Trials
 from megatron_ntp.errors import RepeatStep, UserError
-from megatron_ntp.layout.batch import Microbatch, Share
+from megatron_ntp.layout.batch import Microbatch, Share, TeamSamples
 from megatron_ntp.reshard import figures
 from megatron_ntp.reshard.balance import GlobalBalance
 from megatron_ntp.reshard.figures import Figure, Kind
@@ -34,6 +34,8 @@ class Learnt:
 
     expert_loads: dict[int, list[float]]
     has_masked_tokens: bool = False
+    in_step: tuple[int, TeamSamples] | None = None
+    """The one that it is in, with its team's samples."""
 
 
 class _Microbatches:

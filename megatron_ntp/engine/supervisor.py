@@ -1,5 +1,6 @@
 """Runs a trainer once for each generation. The user's script calls the trainer only once."""
 
+import hashlib
 import time
 from collections.abc import Callable
 from datetime import timedelta
@@ -8,6 +9,7 @@ from functools import cache, partial
 from torch.distributed.checkpoint import CheckpointException
 
 from megatron_ntp import device
+from megatron_ntp.compat import patches
 from megatron_ntp.compat.comm.abort import Aborter
 from megatron_ntp.config import NtpConfig
 from megatron_ntp.console import say
@@ -23,10 +25,21 @@ from megatron_ntp.engine.states import Life, RankState
 from megatron_ntp.engine.teardown import discard, release_frames, tear_down
 from megatron_ntp.engine.trainer import Loop, Trainer
 from megatron_ntp.errors import GenerationAborted
+from megatron_ntp.health import link_watch
 from megatron_ntp.health.error_reports import error_report
 from megatron_ntp.health.gpu_watch import GpuWatch
+from megatron_ntp.health.storage_waits import StorageWaits
 from megatron_ntp.protocol.link import Link
-from megatron_ntp.protocol.messages import Begin, Commit, Exit, Finished, Ready
+from megatron_ntp.protocol.messages import (
+    Begin,
+    Commit,
+    Exit,
+    Finished,
+    Ready,
+    TestLinks,
+    Trouble,
+    Unwound,
+)
 
 # For ranks that computed the same NaN, or whose device failed a save, to say so before a stop.
 _SETTLE_SECONDS = 1.0
@@ -48,9 +61,11 @@ class Supervisor:
 
     def __init__(self, config: NtpConfig, link: Link, drills: Drills, token: str) -> None:
         self.config, self.link, self.drills, self._token = config, link, drills, token
+        self.job_name = hashlib.sha256(token.encode()).hexdigest()[:8]
+        """The same for all launches that have one log directory, and safe to show."""
         self._retained, self._learnt = RetainedState(), Learnt({})
         self._running: tuple[int, Halt] | None = None
-        self._domain: str | None = None
+        self._gpu_watch: GpuWatch | None = None
         self.life = Life()
         link.on_stop = self._stop_if_over
 
@@ -59,20 +74,26 @@ class Supervisor:
         if running and is_training and self.link.is_over(running[0]):
             running[1].hear_of_stop()
 
-    def is_no_garbage(self) -> bool:
-        """Whether a NaN that this rank has just seen is to be believed."""
-        return bool(self._running and self._running[1].is_no_garbage())
-
     def join_stock_job(self, trainer: Trainer) -> None:
         self._join(trainer)
 
     def run(self, trainer: Trainer) -> None:
         """Returns when the job has finished with this rank in a healthy team."""
-        gpu_watch = GpuWatch(self.link, self.config)
-        self._domain = gpu_watch.domain
+        self._gpu_watch = gpu_watch = GpuWatch(self.link, self.config)
+        waits = StorageWaits(self.link, self.config.hang_timeout)
         process = Process(
-            self.config, self.drills, gpu_watch, self._retained, self._learnt, self._report_error
+            self.config,
+            self.drills,
+            gpu_watch,
+            waits,
+            self._retained,
+            self._learnt,
+            self._report_error,
         )
+        with patches.handled_by(waits):
+            self._run_generations(trainer, process)
+
+    def _run_generations(self, trainer: Trainer, process: Process) -> None:
         generation = self._join(trainer, cache(trainer.build_datasets))
         trainer.reset()
         while not self._run_generation(generation, trainer, process):
@@ -98,22 +119,34 @@ class Supervisor:
                 trainer.job,
                 trainer.collective_timeout,
                 device.uuid(),
-                self._domain,
+                self._gpu_watch.domain if self._gpu_watch else None,
             )
             ready.retained_from = self._retained.parked_in
             ready.has_masked_tokens = self._learnt.has_masked_tokens
+            ready.saves_at_a_nan, self._learnt.in_step = trainer.saves_at_a_nan, None
+            ready.trouble = self._trouble()
             link.send(ready)
             if generation := self._await_place_in(number):
                 return generation
             self.life.enter(RankState.IDLE)
             self._sit_out(number, warm_up)
 
+    def _trouble(self) -> Trouble | None:
+        return self._gpu_watch.trouble() if self._gpu_watch else None
+
     def _await_place_in(self, number: int) -> Generation | None:
         link = self.link
-        link.wait(lambda: link.latest_in(number, Begin) or link.is_over(number))
+
+        def is_decided() -> bool:
+            return bool(link.latest_in(number, Begin) or link.is_over(number))
+
+        link.wait(lambda: is_decided() or link.latest_in(number, TestLinks))
+        if (test := link.latest_in(number, TestLinks)) and not is_decided():
+            link_watch.test(link, test)
+        link.wait(is_decided)
         if not (order := link.latest_in(number, Begin)):
             return None
-        generation = Generation(order, link, self._token, self.config.snapshot_interval)
+        generation = Generation(order, link, self._token)
         if not generation.has_retained:
             discard(self._retained)
         return generation if generation.is_active and not link.is_over(number) else None
@@ -135,6 +168,7 @@ class Supervisor:
         halt = Halt(link, self._aborter, generation.number, generation.team)
         self._running, self._retained.parked_in = (generation.number, halt), None
         self.life.enter(RankState.TRAINING)
+        link_watch.watch(link, self._aborter, self.config.hang_timeout)
         # Clean-up comes after the abort: before it, freeing GPU memory could wait on a dead peer.
         with generation.cleanup:
             try:
@@ -150,6 +184,7 @@ class Supervisor:
                 if not isinstance(error, GenerationAborted):
                     self._report_error(error)
                 release_frames(error)
+                link.send(Unwound(link.rank))
                 if isinstance(error, Halted) and loop and loop.can_keep_model:
                     self._park(generation.number)
             link.wait(lambda: link.is_over(generation.number))
@@ -188,9 +223,11 @@ class Supervisor:
     def _report_error(self, error: BaseException) -> None:
         # An abort leaves garbage, so what follows it is only its echo, unless the device is lost.
         report, is_echo = error_report(error, self.link.rank), self._aborter.is_cut
+        report.in_step = self._learnt.in_step
         is_hearsay = isinstance(error, CheckpointException) and report.kind == "communication"
         if (report.kind == "nan" or is_hearsay) and not is_echo:
             time.sleep(_SETTLE_SECONDS)
+        report.trouble = self._trouble() if report.kind == "device" else None
         if report.kind == "device" or not is_echo:
             self.link.send(report)
         if report.kind == "device":

@@ -53,6 +53,8 @@ class Settings:
     """Into how many a microbatch may be cut."""
     batches_drawn_ahead: int
     """By the dataloaders."""
+    skipped_steps: frozenset[int]
+    """Those whose samples the loop passes over. It calls no hook for them."""
     cuda_graphs: str | None
     """`local` or `transformer_engine`."""
     has_other_teams_in_graphs: bool
@@ -127,6 +129,9 @@ class Loop(Protocol):
     def iteration(self) -> int:
         """The steps that have been taken."""
 
+    def samples(self) -> int:
+        """The samples that have been consumed."""
+
     def microbatches(self) -> int:
         """Those that stock gives each replica in the next step."""
 
@@ -143,8 +148,8 @@ class Loop(Protocol):
     def start_drawing_data(self) -> None:
         """With degraded teams, no training sample is drawn before this."""
 
-    def sample_microbatch(self) -> Any:
-        """The next step's first, without drawing it. None on a rank that reads no data."""
+    def read_microbatch(self, first: int) -> Any:
+        """The one after so many samples, without drawing it. None on a rank that reads no data."""
 
     def micro_batch_size(self, size: int) -> AbstractContextManager[None]:
         """In this block, the script is to expect microbatches of that size."""
@@ -167,6 +172,8 @@ class Trainer(Protocol):
     job: JobSpec
     collective_timeout: float
     """In seconds."""
+    saves_at_a_nan: bool
+    """Whether stock would save its last good step before it exits."""
 
     def build_datasets(self) -> None:
         """Outside any world, while other ranks train."""

@@ -1,29 +1,29 @@
-"""Passes through the model that count for nothing: a rehearsal, a check, or a count of tokens.
+"""Passes through the model that count for nothing: a rehearsal, a check, a replay, a count.
 
 They run the script's own forward step, stay inside a team, and leave no trace in the next step.
 """
 
 import copy
 import itertools
-import random
+import math
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
-import numpy
 import torch
 from megatron.core.pipeline_parallel import get_forward_backward_func
-from megatron.core.tensor_parallel import get_cuda_rng_tracker
+from megatron.core.rerun_state_machine import RerunDataIterator
 from megatron.core.utils import unwrap_model
 
 from megatron_ntp.compat import patches
-from megatron_ntp.compat.mcore import routers, te_state
+from megatron_ntp.compat.mcore import ddp, routers, te_state
 from megatron_ntp.compat.mcore.built_layers import without_dropout
 from megatron_ntp.compat.mcore.cuda_graphs import CudaGraphs
-from megatron_ntp.engine import scheduling
+from megatron_ntp.engine import generators, scheduling
 from megatron_ntp.engine.assignment import Assigner
 from megatron_ntp.engine.generation import Generation
 from megatron_ntp.engine.trainer import Built, Data, ForwardStep, Loop, Report
+from megatron_ntp.layout.batch import TeamSamples
 from megatron_ntp.model.gpt import UnevenGPTModel
 from megatron_ntp.reshard import figures
 from megatron_ntp.reshard.balance import GlobalBalance
@@ -38,31 +38,6 @@ _NOTHING_RANDOM = {
 _NOTHING_SHARED = dict.fromkeys(["timers", "no_sync_func", "grad_sync_func", "param_sync_func"])
 _FP16_HEADROOM = 16
 """The loss scale is kept just below an overflow, which must not strike only one of two teams."""
-
-
-@contextmanager
-def _generators_unchanged() -> Iterator[None]:
-    python, arrays = random.getstate(), numpy.random.get_state()
-    on_cpu, on_device = torch.get_rng_state(), torch.cuda.get_rng_state()
-    # Fused attention draws from these even without dropout.
-    tracked = dict(get_cuda_rng_tracker().get_states())
-    # With CUDA graphs these are live generators, which have to be wound back in place.
-    live = {g: g.get_state() for g in tracked.values() if isinstance(g, torch.Generator)}
-    yield
-    get_cuda_rng_tracker().set_states(tracked)
-    for generator, state in live.items():
-        generator.set_state(state)
-    random.setstate(python)
-    numpy.random.set_state(arrays)
-    torch.set_rng_state(on_cpu)
-    torch.cuda.set_rng_state(on_device)
-
-
-def _seed_global_generators(seed: int) -> None:
-    random.seed(seed)
-    numpy.random.seed(seed)
-    torch.default_generator.manual_seed(seed)
-    torch.cuda.manual_seed(seed)
 
 
 class Trials:
@@ -80,6 +55,8 @@ class Trials:
         self._generation, self._loop, self._assigner = generation, loop, assigner
         self.chunks, self._optimizer, self._graphs = built.chunks, built.optimizer, graphs
         self.balance: GlobalBalance | None = None
+        self.losses: list[torch.Tensor] = []
+        """Those that the script has shown Megatron's checks in the last pass."""
 
     def figures(self) -> list[Figure]:
         place = self._generation.tp_rank, self._generation.degree
@@ -96,13 +73,25 @@ class Trials:
             return tokens
         return min(max(model.padding.tokens - self.first_position(tokens), 0), tokens)
 
-    def sample_microbatch(self) -> Any:
-        with _generators_unchanged():
-            return self._loop.sample_microbatch()
+    def sample_microbatch(self, first: int | None = None) -> Any:
+        """By default, the next step's first."""
+        with generators.unchanged():
+            return self._loop.read_microbatch(self._loop.samples() if first is None else first)
 
     @patches.handles("RerunStateMachine.validate_result")
-    def pass_no_verdict(self, stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        """A NaN or a spike here says nothing of the job."""
+    def pass_no_verdict(
+        self,
+        stock: Callable[..., None],
+        machine: Any,
+        result: Any,
+        rejection_func: Any,
+        message: str,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        """A NaN or a spike here ends nothing."""
+        if "loss" in message.lower():
+            self.losses.append(result.detach())
 
     @contextmanager
     def _leaving_no_trace(self, rounds: int, needs_memory: bool, **options: Any) -> Iterator[None]:
@@ -115,11 +104,11 @@ class Trials:
                 scheduling.overriding(scheduling.configs_of(self.chunks), **options)
             )
             stack.enter_context(patches.handled_by(self))
-            stack.enter_context(_generators_unchanged())
+            stack.enter_context(generators.unchanged())
             stack.enter_context(figures.unchanged(self.figures))
             stack.enter_context(te_state.scales_unchanged(self.chunks))
             stack.callback(setattr, Trials, "is_running", False)
-            Trials.is_running = True
+            Trials.is_running, self.losses = True, []
             for model in unwrap_model(list(self.chunks)):
                 if isinstance(model, UnevenGPTModel):
                     model.is_filler = False
@@ -142,31 +131,58 @@ class Trials:
         with self._leaving_no_trace(rounds, needs_memory=False), torch.no_grad():
             self._run(forward_step, data, rounds, backward=False)
 
-    @contextmanager
     def one_microbatch(
         self, forward_step: ForwardStep, data: Data, microbatch: Any, is_rehearsal: bool = False
-    ) -> Iterator[list[Report]]:
+    ) -> AbstractContextManager[list[Report]]:
         """Forward and backward, the same on every team. A rehearsal keeps its dropout's kernels.
 
         An interleaved pipeline repeats the microbatch as often as its schedule needs. In the
         block, each parameter's `main_grad` has this rank's own gradient.
         """
-        rounds, config = self._assigner.granularity.least, self.chunks[0].config
-        factor = 1 if config.calculate_per_token_loss else rounds / self._loop.microbatches()
-        factor /= _FP16_HEADROOM if config.fp16 else 1
+        copies = scheduling.map_data(
+            lambda _: map(copy.deepcopy, itertools.repeat(microbatch)), data
+        )
+        return self._with_gradients(
+            forward_step, copies, self._assigner.granularity.least, is_rehearsal
+        )
+
+    def replay(self, forward_step: ForwardStep, data: Data, samples: TeamSamples) -> float:
+        """Runs another team's samples as a step would. Returns the norm, as a reading has it."""
+        generation, size = self._generation, self._loop.settings.micro_batch_size
+        starts, replicas = samples.microbatches(size), len(generation.team_degrees)
+        replicas //= generation.topology.cp
+        rounds = self._assigner.granularity.round_up(-(-len(starts) // replicas))
+        own = [starts[(n * replicas + generation.dp_rank) % len(starts)] for n in range(rounds)]
+        # In Megatron's wrapper, reading them counts as a wait for data.
+        data = scheduling.map_data(
+            lambda _: RerunDataIterator(map(self.sample_microbatch, own)), data
+        )
+        with self._with_gradients(forward_step, data, rounds, is_random=True):
+            norms = [
+                torch.linalg.vector_norm(each.grad_data) for each, _ in ddp.buckets(self.chunks)
+            ]
+            norm = math.hypot(*map(float, norms))
+        return norm * self._headroom() * self._loop.microbatches() / rounds
+
+    def _headroom(self) -> int:
+        return _FP16_HEADROOM if self.chunks[0].config.fp16 else 1
+
+    @contextmanager
+    def _with_gradients(
+        self, forward_step: ForwardStep, data: Data, rounds: int, is_random: bool
+    ) -> Iterator[list[Report]]:
+        is_per_token = self.chunks[0].config.calculate_per_token_loss
+        factor = (1 if is_per_token else rounds / self._loop.microbatches()) / self._headroom()
         scale = scheduling.scaling_like_stock(self._optimizer.scale_loss, factor)
         with ExitStack() as stack:
-            options = {"grad_scale_func": scale} | ({} if is_rehearsal else _NOTHING_RANDOM)
+            options = {"grad_scale_func": scale} | ({} if is_random else _NOTHING_RANDOM)
             stack.enter_context(self._leaving_no_trace(rounds, needs_memory=True, **options))
-            if not is_rehearsal:
+            if not is_random:
                 stack.enter_context(without_dropout(m for c in self.chunks for m in c.modules()))
-                _seed_global_generators(self._loop.iteration())
+                generators.seed_global_ones(self._loop.iteration())
             if self.balance:
                 stack.enter_context(self.balance.alone())
             for chunk in self.chunks:
                 chunk.zero_grad_buffer()
                 stack.enter_context(chunk.no_sync())
-            copies = scheduling.map_data(
-                lambda _: map(copy.deepcopy, itertools.repeat(microbatch)), data
-            )
-            yield self._run(forward_step, copies, rounds, backward=True)
+            yield self._run(forward_step, data, rounds, backward=True)

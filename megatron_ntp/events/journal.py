@@ -24,7 +24,7 @@ _ANNOUNCEMENTS = {
     "drained": "draining ranks {ranks}",
     "returned": "ranks {ranks} are ready to rejoin",
     "not_returned": "ranks {ranks} cannot start: {cause}",
-    "replay": "replaying step {iteration} without ranks {ranks}: {cause}",
+    "replay": "replaying step {iteration}, as ranks {ranks} stand out: {cause}",
     "dropped": "dropping the degraded team of ranks {ranks}: {cause}",
     "retry": "trying again {how}, after {cause}",
     "slow": "ranks {ranks} have held the job up for {seconds:.1f} s",

@@ -200,6 +200,7 @@ SUPPORTED = [
         flags="eval-iters exit-duration-in-mins exit-interval exit-signal-handler",
         degraded=Equivalent("leaves them to the healthy replicas"),
     ),
+    Supported(name="Skipped steps", flags="iterations-to-skip", degraded=Same()),
     Supported(
         name="Checkpoints: `torch_dist` and `torch`, non-persistent, with a cached structure",
         flags="save load ckpt-format ckpt-assume-constant-structure no-save-optim "

@@ -132,7 +132,7 @@ UNSUPPORTED = [
     Unsupported(
         name="Other orders of samples",
         flags="dataloader-type no-data-sharding full-validation multiple-validation-sets "
-        "iterations-to-skip phase-transition-iterations train-full-dataset "
+        "phase-transition-iterations train-full-dataset "
         "result-rejected-tracker-filename",
         reason="NTP assigns runs of microbatches from Megatron's single-pass and cyclic samplers",
         unless={"dataloader-type": ["single", "cyclic"]},

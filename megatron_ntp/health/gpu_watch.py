@@ -3,16 +3,18 @@
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
-from megatron_ntp import device
+from megatron_ntp import background, device
 from megatron_ntp.config import NtpConfig
 from megatron_ntp.device.health import GpuHealth, Straggling
 from megatron_ntp.health.site_check import SiteCheck
 from megatron_ntp.protocol.link import Link
-from megatron_ntp.protocol.messages import Sick
+from megatron_ntp.protocol.messages import Sick, Trouble
 
 HEALTH_SECONDS = 5.0
 PROBE_SECONDS = 60.0
+_NVML_SECONDS = 2.0
 
 
 class GpuWatch:
@@ -20,8 +22,8 @@ class GpuWatch:
         """Raises if the GPU is unfit already, so that it never joins."""
         self._link, self._straggling, self._last_probe = link, Straggling(), time.monotonic()
         self.uuid, self.domain = device.uuid(), None
-        if self.uuid:
-            health = GpuHealth(self.uuid)
+        self._health = health = GpuHealth(self.uuid) if self.uuid else None
+        if health:
             self._keep_checking(health.problem, HEALTH_SECONDS)
             self.domain = health.domain()
         if config.health_check:
@@ -33,14 +35,28 @@ class GpuWatch:
             while True:
                 time.sleep(seconds)
                 if problem := check():
-                    self._link.send(Sick(self._link.rank, problem))
+                    needs_reboot = bool(self._health and self._health.needs_reboot())
+                    self._link.send(Sick(self._link.rank, problem, needs_reboot=needs_reboot))
 
         if problem := check():
             raise device.DeviceError(problem)
         threading.Thread(target=watch, daemon=True).start()
 
+    def trouble(self) -> Trouble | None:
+        """What NVML has to say, if it answers in time."""
+        if not (health := self._health):
+            return None
+
+        def ask() -> Trouble | None:
+            cause = health.evidence()
+            return Trouble(cause, health.needs_reboot()) if cause else None
+
+        with suppress(Exception):
+            return background.start(ask).result(_NVML_SECONDS)
+        return None
+
     def between_steps(self) -> None:
         if device.has_gpu() and time.monotonic() - self._last_probe > PROBE_SECONDS:
             self._last_probe = time.monotonic()
             if problem := self._straggling.problem():
-                self._link.send(Sick(self._link.rank, problem))
+                self._link.send(Sick(self._link.rank, problem, is_slow=True))

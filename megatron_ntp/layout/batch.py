@@ -100,8 +100,17 @@ def rough_throughput(
     return sum(counts) / (replicas * full) / stretch(counts, speeds, full, bubble)
 
 
-def steps_for(samples: int, schedule: Sequence[tuple[int, int]]) -> int:
+def size_after(consumed: int, schedule: Sequence[tuple[int, int]]) -> int:
     """`schedule` has each batch size, after the count of samples from which it holds."""
+    return next(size for start, size in reversed(schedule) if start <= consumed)
+
+
+def size_in(step: int, schedule: Sequence[tuple[int, int]]) -> int:
+    """In a job whose every step has its whole batch."""
+    return next(size for start, size in reversed(schedule) if steps_for(start, schedule) < step)
+
+
+def steps_for(samples: int, schedule: Sequence[tuple[int, int]]) -> int:
     steps = consumed = 0
     ends = [start for start, _ in schedule[1:]]
     for (_, size), end in zip(schedule, [*ends, samples], strict=True):
@@ -125,6 +134,24 @@ class Microbatch(NamedTuple):
     """Less for a short microbatch. A *filler*, which only keeps a rank in lockstep, has none."""
 
 
+class TeamSamples(NamedTuple):
+    """Those that one team has in a step: from `first` to `stop`, `run` in a row every `stride`."""
+
+    first: int
+    stop: int
+    run: int = 1
+    stride: int = 1
+
+    def after(self, consumed: int) -> "TeamSamples":
+        return self._replace(first=consumed + self.first, stop=consumed + self.stop)
+
+    def microbatches(self, size: int) -> list[int]:
+        """The first sample of each. A short one is filled up with samples of the one before."""
+        starts = range(self.first, self.stop, size)
+        own = (start for start in starts if (start - self.first) % self.stride < self.run)
+        return [min(start, self.stop - size) for start in own]
+
+
 class Share(NamedTuple):
     """One data-parallel rank's part of a step."""
 
@@ -133,6 +160,7 @@ class Share(NamedTuple):
     """The microbatches of the whole step, over all replicas."""
     is_regrouped: bool = False
     """Whether the step's samples are grouped into other microbatches than stock's."""
+    of_team: TeamSamples = TeamSamples(0, 0)
 
     @property
     def weight(self) -> float:

@@ -16,9 +16,11 @@ from megatron_ntp.protocol.messages import (
     HaltAt,
     Hello,
     MayPublish,
+    PairStore,
     RankToAgent,
     Stop,
     StoreOpened,
+    TestLinks,
     Warm,
 )
 
@@ -44,7 +46,7 @@ class Link:
     def latest[M: AgentToRank](self, kind: type[M]) -> M | None:
         return self._latest.get(kind)
 
-    def latest_in[M: Begin | Commit | MayPublish | StoreOpened | Warm](
+    def latest_in[M: Begin | Commit | MayPublish | PairStore | StoreOpened | TestLinks | Warm](
         self, generation: int, kind: type[M]
     ) -> M | None:
         message = self.latest(kind)

@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 
 from megatron_ntp.config import Drill
+from megatron_ntp.layout.batch import TeamSamples
 from megatron_ntp.layout.job import JobSpec
 from megatron_ntp.layout.mirror import Key, Mirror
 from megatron_ntp.layout.placement import Topology
@@ -63,22 +64,50 @@ class AgentAddress(Struct, omit_defaults=True):
     """As the user labelled it."""
     switch: str | None = None
     """The nearest in Slurm's topology."""
+    fast_address: str | None = None
+    """On a faster network than `address`, which the mirror tries first."""
+
+
+class Trouble(Struct):
+    """What NVML holds against a GPU."""
+
+    cause: str
+    needs_reboot: bool = False
 
 
 class Outlier(Struct):
-    """What some ranks computed in a step that is being replayed without their team."""
+    """What some ranks computed in a step that does not count until it has been looked into."""
 
     iteration: int
     ranks: list[int]
     """The furthest out first."""
-    team: set[int]
-    stage: int
-    norm: float
-    usual_norm: float
-    loss: float | None
+    cause: str
+    team: set[int] = set()
+    samples: TeamSamples | None = None
+    """The team's. Without them the step is only run again, as no one team stood out."""
+    stage: int = 0
+    norm: float | None = None
+    """None for a NaN."""
+    usual_norm: float = 0.0
+    loss: float | None = None
     """If Megatron found that spiky."""
-    total_norm: float | None
-    """The step's, over all replicas."""
+
+
+class Replay(Struct):
+    """Before this step, each team runs these samples for nothing. The witness reports on them."""
+
+    iteration: int
+    samples: TeamSamples
+    witness: int
+    """A team."""
+
+
+class Divergence(Struct):
+    """A step whose NaN is the job's own, and ends it."""
+
+    iteration: int
+    text: str
+    details: str
 
 
 type Rung = Literal["rebuild", "drop", "respawn", "checkpoint"]
@@ -108,10 +137,14 @@ class Marks(Struct):
     ladder: Ladder | None = None
     has_masked_tokens: bool = False
     """Whether any rank has seen a microbatch in which some tokens count for nothing."""
-    suspects: set[int] = set()
-    """Ranks that computed a NaN in the step that is being replayed."""
-    benched: set[int] = set()
-    """The suspects' teams, while the others replay that step."""
+    leaving: set[int] = set()
+    """Agents that have had a signal, and go once the mirror needs them no more."""
+    retries: dict[int, tuple[float | None, int]] = {}
+    """For each rank that was slow or cut off: when to try it again, and how often it was out."""
+    unlinked: set[int] = set()
+    """Ranks of nodes that have failed a test of their links, until they pass one."""
+    snapshot_interval: int = 1
+    """Unless the user has given one."""
     absent: set[int] = set()
     """Ranks that were too busy warming up to answer a stop. They sit out until they do."""
     cold: set[int] = set()
@@ -120,12 +153,15 @@ class Marks(Struct):
     """Whether a warm-up has taken longer than `--ntp-warm-up-wait`."""
     has_trained: bool = False
     outlier: Outlier | None = None
-    replayed: int = 0
-    """The last step that was replayed for an outlier."""
-    innocent_ratio: float = 0.0
-    """The furthest that the data alone has been seen to take a replica's gradients."""
-    strikes: dict[int, int] = {}
-    """How often each rank was among those whose wrong result a replay did not have."""
+    cleared: int = 0
+    """The last step whose outlier was not a GPU's doing."""
+    is_nan: bool = False
+    """Whether the last step was not finite, in a job that trains on regardless."""
+    divergence: Divergence | None = None
+    innocent_ratio: tuple[float, float] = (0.0, 0.0)
+    """The furthest that the data alone has lately taken a replica's gradients, and when."""
+    strikes: dict[int, float] = {}
+    """When each rank was last among those whose wrong result a replay did not have."""
     attempts: int = 0
     """Interruptions since the last committed step that a bug could have caused."""
 
@@ -149,6 +185,10 @@ class Restored(Struct):
     """Seconds, from the generation's beginning."""
 
 
+type Rejection = Literal["loss", "gradients", "own NaN", "shared NaN"]
+"""The first two are by Megatron's checks for spikes. A shared NaN is in the whole job's norm."""
+
+
 class Reading(Struct, array_like=True):
     """Of one rank in one step."""
 
@@ -157,10 +197,11 @@ class Reading(Struct, array_like=True):
     """Of its own gradients, before they are mixed with other replicas'."""
     loss: float | None = None
     """Its largest, with `--check-for-spiky-loss`."""
-    rejected: Literal["loss", "gradients"] | None = None
-    """By one of Megatron's own checks."""
+    rejected: Rejection | None = None
     busy_seconds: float | None = None
-    """In a timed step, for how long it did not wait for another rank."""
+    """In a timed step, for how long it did not wait for another rank or for data."""
+    samples: TeamSamples | None = None
+    """From a team's first rank."""
 
 
 class GpuPower(Struct):
@@ -190,6 +231,36 @@ class Ready(Message):
     retained_from: int | None = None
     """The generation whose modules and team's groups it still has."""
     has_masked_tokens: bool = False
+    saves_at_a_nan: bool = False
+    trouble: Trouble | None = None
+
+
+class Unwound(Message):
+    """The rank is out of its step. If it hangs from here on, that is in an abort."""
+
+    rank: int
+
+
+class PairStore(Message):
+    """Where `rank` meets its partner in a test of links. The coordinator fills the address in."""
+
+    generation: int
+    server: int
+    rank: int
+    port: int
+    address: str = ""
+
+
+class LinksTested(Message):
+    rank: int
+    generation: int
+    reached: dict[int, bool]
+    """By partner."""
+
+
+class MirrorLags(Message):
+    interval: int
+    """With which training would not wait for it."""
 
 
 class Halting(Message):
@@ -208,9 +279,21 @@ class Warm(Message):
 
 
 type ErrorKind = Literal[
-    "user", "mirror", "memory", "device", "nan", "communication", "repeat", "process", "error"
+    "user",
+    "mirror",
+    "memory",
+    "device",
+    "nan",
+    "communication",
+    "link",
+    "repeat",
+    "process",
+    "error",
 ]
-"""After "repeat" the step is simply run again. After "process" the rank needs a new process."""
+"""A "link" has failed inside the rank's own team, and "communication" elsewhere.
+
+After "repeat" the step is simply run again. After "process" the rank needs a new process.
+"""
 
 
 class ErrorReport(Message):
@@ -218,11 +301,32 @@ class ErrorReport(Message):
     kind: ErrorKind
     text: str
     details: str = ""
+    in_step: tuple[int, TeamSamples] | None = None
+    """The one in which it came, with the team's samples."""
+    trouble: Trouble | None = None
+    """With a device error."""
 
 
 class Sick(Message):
     rank: int
     cause: str
+    is_slow: bool = False
+    needs_reboot: bool = False
+
+
+class AwaitsStorage(Message):
+    """The rank has lately spent most of its time on reading data or on a save."""
+
+    rank: int
+    seconds: float
+    """Of the wait that it is in now."""
+
+
+class Replayed(Message):
+    """What a witness has computed."""
+
+    generation: int
+    reading: Reading
 
 
 class StoreOpened(Message):
@@ -341,8 +445,15 @@ class Orphaned(Message):
     ranks: list[int]
 
 
+class Signalled(Message):
+    agent: int
+    number: int
+    is_exit_signal: bool
+    """The one on which Megatron saves and stops."""
+
+
 class ExitSignal(Message):
-    """Megatron's exit signal has come. The coordinator passes it on to every rank."""
+    """The job as a whole has had Megatron's exit signal. Every rank is told."""
 
 
 class Terminate(Message):
@@ -380,6 +491,17 @@ class HaltAt(Message):
     """For an agent's teams, how many safe points to pass. None has the team abort."""
 
 
+class TestLinks(Message):
+    """For an agent's ranks, while the job stands still."""
+
+    generation: int
+    address: str
+    seconds: float
+    """For each round."""
+    pairs: dict[int, list[tuple[int, int] | None]]
+    """For each rank, its pair in each round. The first of the two serves their store."""
+
+
 class Begin(Message):
     generation: int
     topology: Topology
@@ -393,6 +515,10 @@ class Begin(Message):
     """How long the healthy teams, once they are set up, wait for the degraded ones."""
     follows_another: bool = False
     has_masked_tokens: bool = False
+    snapshot_interval: int = 1
+    replay: Replay | None = None
+    diverges_in: int | None = None
+    """A step in which the job is to save what it had before, and end."""
 
 
 class Commit(Message):
@@ -409,6 +535,8 @@ class Commit(Message):
     """The degraded teams are warm, and join at the first step that is not yet assigned."""
     timed: tuple[int, int] = (0, 0)
     """The range of steps in which ranks measure how long they wait for each other."""
+    snapshot_interval: int = 1
+    """From the next snapshot on."""
 
 
 class Exit(Message):
@@ -434,6 +562,10 @@ class Retire(Message):
     """End the rank's process, and start no other."""
 
     rank: int
+
+
+class Leave(Message):
+    """The job goes on without this agent, which has had a signal."""
 
 
 class Limits(Message):
@@ -500,6 +632,8 @@ class Join(Message):
     members: Members | None = None
     memory: Memory | None = None
     """Both are from an agent that has lost its coordinator."""
+    command: dict[str, str] = {}
+    """Digests of the script, and of each training flag's values."""
 
 
 class Welcome(Message):
@@ -543,6 +677,7 @@ class StartRank(Message):
     arguments: list[bytes]
     drills: list[Drill]
     exit_signal: int | None
+    agent_pid: int
     launched: float
     agent_socket: str
     monitor_socket: str
@@ -597,13 +732,13 @@ class Denied(Message):
 # Who sends what.
 
 type StepReport = StepStarted | StepEnded | Measured | Mirrored | Saved | Evaluated | Finished
-type RankReport = (
-    Ready | Halting | Warm | Checked | ErrorReport | Sick | StoreOpened | MayPublish | StepReport
-)
-type Report = RankReport | Started | Died | Orphaned | ExitSignal | Terminate
-type PassedOn = Warm | StoreOpened | MayPublish | ExitSignal
-type Announcement = Stop | HaltAt | Begin | Commit | Exit | PassedOn
-type Order = Announcement | Evict | Respawn | Retire | Remember
+type HealthReport = Checked | Replayed | ErrorReport | Sick | AwaitsStorage | MirrorLags
+type StopReport = Halting | Unwound | Ready | PairStore | LinksTested
+type RankReport = StopReport | Warm | StoreOpened | MayPublish | StepReport | HealthReport
+type Report = RankReport | Started | Died | Orphaned | Signalled | ExitSignal | Terminate
+type PassedOn = Warm | StoreOpened | PairStore | MayPublish | ExitSignal
+type Announcement = Stop | HaltAt | TestLinks | Begin | Commit | Exit | PassedOn
+type Order = Announcement | Evict | Respawn | Retire | Leave | Remember
 
 type RankToAgent = RankReport | Hello | VisibleGpus | DrillFired | Silent
 type AgentToRank = Announcement | DumpStacks

@@ -8,6 +8,7 @@ import msgspec
 
 from megatron_ntp.protocol import messages as m
 
+LOOPBACK = "127.0.0.1"
 LINE_LIMIT = 2**24
 BACKLOG = 4096
 """All of a job's agents may connect at once."""
@@ -84,6 +85,6 @@ def listen(address: str, port: int = 0) -> socket.socket:
 
 def free_port() -> int:
     """For a listener that starts later. For a minute, Linux gives it to nobody who asks for any."""
-    with listen("127.0.0.1") as probe, socket.create_connection(probe.getsockname()):
+    with listen(LOOPBACK) as probe, socket.create_connection(probe.getsockname()):
         probe.accept()[0].close()  # the end that closes first is left in TIME_WAIT
         return probe.getsockname()[1]

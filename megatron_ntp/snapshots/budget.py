@@ -8,20 +8,32 @@ import psutil
 from megatron_ntp.errors import UserError
 from megatron_ntp.units import GIB
 
+_ROOT = Path("/")
+# Of cgroup v2 and v1: the limit, the use, and the prefix of the counts in memory.stat.
+_FILES = {
+    "": ("memory.max", "memory.current", ""),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+}
 
-def _cgroup_limit() -> float:
+
+def _room_in(group: Path, limit: str, use: str, prefix: str) -> int:
+    """Cached files give way."""
+    counts = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+    cached = sum(int(counts.get(f"{prefix}{kind}_file", 0)) for kind in ("active", "inactive"))
+    return int((group / limit).read_text()) - int((group / use).read_text()) + cached
+
+
+def _room_in_cgroups() -> float:
     """Slurm enforces `--mem` through a cgroup, which the machine's free memory does not show."""
-    limits = [float("inf")]
+    rooms = [float("inf")]
     with suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
+        for line in (_ROOT / "proc/self/cgroup").read_text().splitlines():
             _, controllers, path = line.split(":", 2)
-            name = "memory.limit_in_bytes" if controllers else "memory.max"
-            for group in (Path(path), *Path(path).parents):
+            for group in (Path(path), *Path(path).parents) if controllers in _FILES else ():
                 with suppress(OSError, ValueError):
-                    limits.append(
-                        int(Path(f"/sys/fs/cgroup/{controllers}{group}", name).read_text())
-                    )
-    return min(limits)
+                    directory = _ROOT / f"sys/fs/cgroup/{controllers}{group}"
+                    rooms.append(_room_in(directory, *_FILES[controllers]))
+    return min(rooms)
 
 
 def peak_bytes(snapshot: int, healthy: int, ranks: int, copies: int) -> int:
@@ -30,7 +42,7 @@ def peak_bytes(snapshot: int, healthy: int, ranks: int, copies: int) -> int:
 
 
 def _available() -> float:
-    return min(psutil.virtual_memory().available, _cgroup_limit())
+    return min(psutil.virtual_memory().available, _room_in_cgroups())
 
 
 def require(needed: int, allowed_gib: float | None) -> None:

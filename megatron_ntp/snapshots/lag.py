@@ -1,4 +1,4 @@
-"""Tells the user when the mirror is slower than training, and which interval would do."""
+"""Notices when the mirror is slower than training, and works out which interval would do."""
 
 import math
 import time
@@ -22,8 +22,13 @@ class MirrorLag:
         node_bytes: int | None,
         is_silent: bool,
         clock: Callable[[], float] = time.monotonic,
+        lengthen: Callable[[int], None] | None = None,
     ) -> None:
-        """`node_bytes` is what this agent's ranks send for a snapshot; None without a buddy."""
+        """`node_bytes` is what this agent's ranks send for a snapshot; None without a buddy.
+
+        Without `lengthen`, the interval is the user's, who is told of a better one.
+        """
+        self._lengthen = lengthen
         self._interval, self._node_bytes, self._clock = interval, node_bytes, clock
         self.is_silent = is_silent
         self._resumed: float | None = None
@@ -43,15 +48,23 @@ class MirrorLag:
         laps = zip(self._worked, self._waited, strict=True)
         late = sum(waited > max(LATE_SHARE * worked, LATE_SECONDS) for worked, waited in laps)
         if len(self._waited) == WINDOW and late >= LATE_IN_WINDOW:
-            self.is_silent = True
-            say(self._advice(median(self._worked), median(self._waited)))
+            worked, waited = median(self._worked), median(self._waited)
+            needed = math.ceil(HEADROOM * self._interval * (worked + waited) / worked)
+            say(self._advice(worked, waited, needed))
+            self.is_silent = not self._lengthen
+            if self._lengthen:
+                self._lengthen(needed)
+                self._interval = needed
+                self._worked.clear()
+                self._waited.clear()
 
-    def _advice(self, worked: float, waited: float) -> str:
-        needed = math.ceil(HEADROOM * self._interval * (worked + waited) / worked)
+    def _advice(self, worked: float, waited: float, needed: int) -> str:
+        remedy = f"With --ntp-snapshot-interval {needed} it would not, and a fault would repeat"
+        if self._lengthen:
+            remedy = f"It now takes a snapshot every {needed} steps, so a fault repeats"
         text = (
             f"training keeps waiting for the mirror, {waited / (worked + waited):.0%} of the time. "
-            f"With --ntp-snapshot-interval {needed} it would not, and a fault would repeat up to "
-            f"{needed + 1} steps."
+            f"{remedy} up to {needed + 1} steps."
         )
         if self._node_bytes is None:
             return text

@@ -119,6 +119,10 @@ class SnapshotReader:
     def numbers(self, rank: int, group_rank: int) -> dict[str, Any]:
         return self._read(self._nearest(rank, group_rank), lambda copy: copy.numbers)
 
+    def numbers_in_place_of(self, group_rank: int) -> dict[str, Any]:
+        """For teams of the same shape. All of one team get those of one team."""
+        return self._read(group_rank % len(self._writers), lambda copy: copy.numbers)
+
     def restore(
         self, state: TrainingState, shards: StageShards, rank: int, group_rank: int
     ) -> None:

@@ -32,7 +32,7 @@ from megatron_ntp.snapshots.store import Key, MirrorClient
 PREFIX = struct.Struct("<II")
 OFFSETS = struct.Struct("<5Q")
 BLOCK_BYTES = 4096
-USUAL_HEADER_BYTES = 4 * BLOCK_BYTES
+USUAL_HEADER_BYTES = 16 * BLOCK_BYTES
 """A larger header gets twice the room that it needs, as it may be growing."""
 CHECKSUM_BYTES = 8
 MIN_CHUNK_BYTES = 4 * 2**20

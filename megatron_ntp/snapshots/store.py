@@ -10,6 +10,7 @@ import os
 import socket
 import struct
 import threading
+import time
 from collections.abc import Buffer, Callable, Iterable
 from contextlib import suppress
 
@@ -19,6 +20,8 @@ from megatron_ntp.protocol import wire
 from megatron_ntp.protocol.messages import Access, AgentAddress, Denied, Granted
 from megatron_ntp.protocol.token import HANDSHAKE_SECONDS, authenticate
 
+_MOST_STRANGERS = 256
+_RETRY_SECONDS, _TRIAL_SECONDS = 0.1, 1.5
 _ZEROS = bytes(2**20)
 _MAPPED_BY_A_READ = 2**16
 """Linux maps this many bytes around a read's fault, and only one page for a write's."""
@@ -74,6 +77,8 @@ class MirrorStore:
         self._listener, self._token = listener, token
         self._files: dict[Key, _MemoryFile] = {}
         self._generation = 0
+        self._strangers: list[socket.socket] = []
+        """Connections that have yet to prove themselves. The oldest makes room for a new one."""
         self._changed = threading.Condition()
         self.port = listener.getsockname()[1]
         threading.Thread(target=self._accept, daemon=True).start()
@@ -101,12 +106,23 @@ class MirrorStore:
 
     def _accept(self) -> None:
         while True:
-            connection, _ = self._listener.accept()
-            threading.Thread(target=self._serve, args=(connection,), daemon=True).start()
+            try:
+                connection, _ = self._listener.accept()
+                self._strangers.append(connection)
+                threading.Thread(target=self._serve, args=(connection,), daemon=True).start()
+            except (OSError, RuntimeError):  # no descriptor or no thread is left, for now
+                time.sleep(_RETRY_SECONDS)
+            with suppress(OSError, IndexError):
+                if len(self._strangers) > _MOST_STRANGERS:
+                    self._strangers.pop(0).shutdown(socket.SHUT_RDWR)
 
     def _serve(self, connection: socket.socket) -> None:
         with connection, suppress(OSError):
-            authenticate(connection, self._token, is_server=True)
+            try:
+                authenticate(connection, self._token, is_server=True)
+            finally:
+                with suppress(ValueError):
+                    self._strangers.remove(connection)
             while True:
                 self._answer(connection, wire.RANK_TO_STORE.decode(_receive(connection)))
 
@@ -170,8 +186,14 @@ class MirrorClient:
     """A connection to one agent's store."""
 
     def __init__(self, agent: AgentAddress, token: str) -> None:
-        address = agent.address, agent.mirror_port
-        self._connection = socket.create_connection(address, HANDSHAKE_SECONDS)
+        with suppress(OSError):  # the fast network may have no route there, or have failed
+            if agent.fast_address:
+                self._connect((agent.fast_address, agent.mirror_port), token, _TRIAL_SECONDS)
+                return
+        self._connect((agent.address, agent.mirror_port), token, HANDSHAKE_SECONDS)
+
+    def _connect(self, address: tuple[str, int], token: str, patience: float) -> None:
+        self._connection = socket.create_connection(address, patience)
         authenticate(self._connection, token, is_server=False)
 
     def _request(self, request: Access) -> str:

@@ -89,7 +89,7 @@ def test_a_job_takes_back_a_neighbour_but_not_the_rank_whose_gpu_is_gone(jobs, t
     spec = Spec(tp=2, dp=2, steps=5000, on_gpu=True)
     job = jobs.start(spec, launch="--respawn-after 0.5", env=env)
     job.wait_for_step(2)
-    nvml.change(state, 2, bus="lost")
+    nvml.change(state, 2, bus="removed")
     job.signal_rank(2)
     refusal = f"ranks [2] cannot start: DeviceError: its GPU, {nvml.uuid_of(2)}, is no longer"
     job.wait_until(lambda: refusal in job.stderr, timeout=60)
@@ -99,3 +99,25 @@ def test_a_job_takes_back_a_neighbour_but_not_the_rank_whose_gpu_is_gone(jobs, t
     job.wait_for_step(job.wait_for_step() + 2, [2, 1])
     assert blamed(job) == [2, 3]
     assert [event["ranks"] for event in job.events("returned")] == [[3]]
+
+
+def test_a_gpu_that_falls_off_the_bus_takes_its_node_out_in_one_stall(jobs, tmp_path):
+    states = [tmp_path / f"gpus{node}" for node in range(2)]
+    by_node = {
+        node: {"AS_ON_GPU_STATE": str(state), "SLURMD_NODENAME": f"node{node}"}
+        for node, state in enumerate(states)
+    }
+    spec, options = Spec(tp=2, dp=2, steps=5000, on_gpu=True), {"nodes": 2, "env_by_node": by_node}
+    job = jobs.start(spec, launch="--respawn-after 0", **options)
+    job.wait_for_step(2)
+    nvml.change(states[1], 0, bus="lost")
+    job.wait_for_step(job.wait_for_step(tp_sizes=[2, 0]) + 3)
+    (fault,) = job.events("fault")
+    assert fault["ranks"] == [2, 3] and fault["cause"].startswith("its node needs a reboot")
+    assert len(job.events("reconfigured")) == 1 and len(job.events("rank_started")) == 4
+
+
+@pytest.mark.parametrize(("ranks", "is_shared"), [(4, False), (5, True)])
+def test_ranks_pass_for_machines_only_if_they_outnumber_the_gpus(node, ranks, is_shared):
+    node.start(0, LOCAL_WORLD_SIZE=str(ranks), MEGATRON_NTP_SHARE_GPUS="1")
+    assert ("NCCL_HOSTID" in os.environ) == is_shared

@@ -120,6 +120,31 @@ def an_abort_leaves_nan_and_raises_nothing(dist, rank, store):
             dist.all_reduce(tensor)
 
 
+def ntps_abort_lets_kernels_that_move_data_end(dist, rank, store):
+    from megatron_ntp.compat.comm import abort
+
+    abort._STILL_SECONDS, abort._MOST_SECONDS_TO_SETTLE = 1.0, 30.0
+    dist.barrier()
+    tensors = [ones() for _ in range(4)]
+    for tensor in tensors:
+        time.sleep(0.1 * rank)
+        dist.all_reduce(tensor, async_op=True)
+    abort.Aborter().abort()
+    assert [tensor.tolist() for tensor in tensors] == [[2] * 4] * 4
+
+
+def ntps_pinning_waits_for_a_capture(dist, rank, store):
+    import torch
+
+    from megatron_ntp import device
+
+    memory, outcome = torch.zeros(8), []
+    with device.graph_capture, torch.cuda.graph(torch.cuda.CUDAGraph()):
+        assert torch.cuda.cudart().cudaHostRegister(memory.data_ptr(), 32, 0)
+        assert hangs(pinning := started(lambda: outcome.append(device.pin(memory, "cuda"))))
+    assert ends(pinning) and outcome == [None]
+
+
 def collectives_compute_what_they_should(dist, rank, store):
     import torch
 
@@ -170,6 +195,8 @@ def one_rank(case, rank, path):
         a_first_transfer_to_a_peer_blocks_the_cpu,
         an_abort_waits_for_its_groups_queued_work,
         an_abort_leaves_nan_and_raises_nothing,
+        ntps_abort_lets_kernels_that_move_data_end,
+        ntps_pinning_waits_for_a_capture,
         collectives_compute_what_they_should,
     ],
 )

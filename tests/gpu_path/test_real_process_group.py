@@ -36,6 +36,7 @@ CASES = [
     "a_first_connection_never_ends",
     "a_connection_never_ends_on_another_thread",
     "an_abort_falls_inside_a_batch",
+    "a_cut_frees_a_hung_gather_and_the_teams_group_lives_on",
     "the_watchdog_has_seen_an_error",
     "a_round_reaches_only_its_peers",
     "every_method_of_a_group_is_known",

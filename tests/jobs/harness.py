@@ -4,7 +4,6 @@ import json
 import math
 import os
 import re
-import signal
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
@@ -131,7 +130,7 @@ class Launcher(ExitStack):
 
 def stop(job, spec):
     """Ends an open-ended job. Returns the spec with which stock ends at the same step."""
-    job.agents[0].send_signal(signal.SIGTERM)
+    job.signal_job()
     return spec.but(f"--exit-interval {column(job.finish(), 'iteration')[-1]}")
 
 

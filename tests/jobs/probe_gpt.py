@@ -61,6 +61,13 @@ def misbehave(step):
                 torch.distributed.all_reduce(torch.zeros(1, device="cuda"), group=group)
             if fault["do"] == "sleep":
                 time.sleep(3600)
+            if fault["do"] == "illegal address":
+                gpu = torch.device("cuda", torch.cuda.current_device())
+                nowhere = torch._C._construct_storage_from_data_pointer(2**12, gpu, 2**10)
+                torch.empty(0, device=gpu).set_(nowhere).fill_(1)
+                torch.cuda.synchronize()
+            if fault["do"] == "pause":
+                return None
             raise {
                 "bug": ZeroDivisionError("a bug in the model"),
                 "memory": torch.OutOfMemoryError("CUDA out of memory"),
@@ -78,6 +85,7 @@ def record_resources():
         optimizers=sum(issubclass(kind, MegatronOptimizer) for kind in kinds),
         descriptors=process.num_fds(),
         threads=process.num_threads(),
+        gpu_bytes=torch.cuda.memory_allocated(),
         python_threads=threading.active_count(),
     )
 
@@ -229,6 +237,17 @@ def plant_spike(sample, factor):
         return loss_func(mask.clamp(max=1), losses * torch.where(mask > 1, factor, 1.0))
 
     GPTDataset.__getitem__, pretrain_gpt.loss_func = marked, spiky
+
+
+def slow_down_reads(first, stop, seconds, rank=RANK):
+    """Of these samples, each time."""
+    read = GPTDataset.__getitem__
+
+    def slow(self, index):
+        time.sleep(seconds if rank == RANK and index in range(first, stop) else 0)
+        return read(self, index)
+
+    GPTDataset.__getitem__ = slow
 
 
 def slow_down_saves(seconds):
@@ -486,7 +505,7 @@ def strike_in_save(kind, step):
     save = torch.save
 
     def begin(path):
-        if f"iter_{step:07d}" in str(path):
+        if f"iter_{step:07d}" in str(path) and "/passing/" not in str(path):
             time.sleep(0.5)  # so that its peers have written theirs, and wait for this rank
             strike(f"save-{step}", kind)
 
@@ -517,6 +536,8 @@ if "check_interval" in PROBE:
     role.steps_between_checks = lambda *args: PROBE["check_interval"]
 if "spike" in PROBE:
     plant_spike(*PROBE["spike"])
+if "slow_reads" in PROBE:
+    slow_down_reads(*PROBE["slow_reads"])
 if "save_seconds" in PROBE:
     slow_down_saves(PROBE["save_seconds"])
 if "wrong_gradient" in PROBE:
@@ -558,4 +579,6 @@ if PROBE.get("fails_to_connect") == RANK and (DIRECTORY / "no-communicators").ex
     torch.distributed.init_process_group = refuse
 if __name__ == "__main__":  # and not in the worker that an asynchronous save spawns
     pretrain_gpt.main(forward_step)
+    if PROBE.get("dies_at_the_end") == RANK:
+        os.kill(os.getpid(), signal.SIGRTMIN + 1)
     record("script_ended")

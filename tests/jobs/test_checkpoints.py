@@ -58,6 +58,8 @@ def test_a_kill_during_an_async_save_then_another_save(jobs, tmp_path):
     flags = f"{where} --async-save --use-persistent-ckpt-worker --exit-interval 6"
     job = jobs.run(DP2, f"{flags} --ntp-inject-fault 0@4", env=env, cold=True)
     assert blamed(job) == [0]
+    saved = {path.name for path in (tmp_path / "saved").glob("iter_*")}
+    assert saved & {"iter_0000003", "iter_0000004"}, "a lost save is made up for"
     assert saved_iteration(tmp_path / "saved") == 6
     assert_same_curve(jobs.run(DP2, where, ntp=False), jobs.stock(DP2), first=6)
 

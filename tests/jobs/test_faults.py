@@ -209,9 +209,8 @@ def test_a_snapshot_interval_repeats_the_steps_since_the_last_snapshot(jobs):
     [
         ({"do": "bug", "ranks": [3]}, "ZeroDivisionError: a bug in the model"),
         ({"do": "memory", "ranks": list(range(6))}, "CUDA out of memory"),
-        ({"do": "nan", "ranks": list(range(6))}, "found NaN"),
     ],
-    ids=["bug", "memory", "nan"],
+    ids=["bug", "memory"],
 )
 def test_the_jobs_own_error_ends_it_and_evicts_nobody(jobs, fault, message):
     job = jobs.start(TP2, probe={"faults": [fault | {"step": 3}]})
@@ -222,30 +221,29 @@ def test_the_jobs_own_error_ends_it_and_evicts_nobody(jobs, fault, message):
     assert column(job, "iteration") in ([1], [1, 2])
 
 
-def nans(rank, *steps):
-    return {"faults": [{"do": "nan", "ranks": [rank], "step": step} for step in steps]}
+def nans(rank, step, once=False):
+    return {"faults": [{"do": "nan", "ranks": [rank], "step": step, "once": once}]}
 
 
 def test_a_nan_is_replayed_elsewhere_and_its_group_gets_a_second_chance(jobs):
     """The whole TP group sees one GPU's NaN, so the first cannot say whose it is."""
-    job = jobs.run(TP2, probe=nans(2, 3))
-    assert job.events("step")[2]["tp_sizes"] == [2, 0, 2]
-    assert blamed(job) == []
-    assert layouts(job) == [[2, 2, 2], [2, 0, 2], [2, 2, 2]]
+    job = jobs.run(TP2, probe=nans(2, 3, once=True))
+    assert column(job, "ranks", "replay") == [[2, 3]] and not blamed(job)
+    assert layouts(job) == [[2, 2, 2]]
     assert_same_curve(job, jobs.stock(TP2))
 
 
 def test_a_group_is_blamed_for_its_second_nan(jobs):
-    spec = TP2.but(steps=12)
-    job = jobs.run(spec, probe=nans(2, 2, 8))
+    job = jobs.run(TP2, probe=nans(2, 3))
     assert sorted(blamed(job)) == [2, 3]
-    assert layouts(job) == [[2, 2, 2], [2, 0, 2], [2, 2, 2], [2, 0, 2]]
-    assert_same_curve(job, jobs.stock(spec))
+    assert layouts(job) == [[2, 2, 2], [2, 0, 2]]
+    assert_same_curve(job, jobs.stock(TP2))
 
 
-def test_a_rank_without_tp_peers_is_blamed_for_its_first_nan(jobs):
+@pytest.mark.parametrize("flags", ["", "--no-check-for-nan-in-loss-and-grad"])
+def test_a_rank_without_tp_peers_is_blamed_for_its_first_nan(jobs, flags):
     spec = TP2.but(tp=1)
-    job = jobs.run(spec, probe=nans(1, 3))
+    job = jobs.run(spec, flags, probe=nans(1, 3, once=True))
     assert blamed(job) == [1]
     assert column(job, "cause", "fault") == [
         "computed a NaN in a step that was finite on other GPUs"
@@ -275,10 +273,20 @@ def test_a_slow_mirror_is_named_once_whichever_rank_is_first(jobs):
     """The first rank is lost before it has seen enough, and the next one after it has spoken."""
     spec = Spec(tp=1, dp=3, steps=29, flags="--global-batch-size 6")
     faults = [{"do": "device", "ranks": [rank], "step": step} for rank, step in [(0, 2), (1, 16)]]
-    job = jobs.run(spec, nodes=3, probe={"slow_mirror": True, "faults": faults})
+    probe = {"slow_mirror": True, "faults": faults}
+    job = jobs.run(spec, "--ntp-snapshot-interval 1", nodes=3, probe=probe)
     assert blamed(job) == [0, 1]
     (advised,) = re.findall(r"With --ntp-snapshot-interval (\d+) .* GB/s", job.stderr)
     assert int(advised) > 1
+
+
+def test_a_slow_mirror_gets_a_longer_interval_unless_one_was_given(jobs):
+    spec = Spec(tp=1, dp=2, steps=18)
+    job = jobs.run(spec, nodes=2, probe={"slow_mirror": True})
+    (interval,) = re.findall(r"It now takes a snapshot every (\d+) steps", job.stderr)
+    logged_at = column(job, "time")
+    assert int(interval) > 1 and min(b - a for a, b in itertools.pairwise(logged_at[12:])) < 0.1
+    assert_same_curve(job, jobs.stock(spec))
 
 
 def flip_a_byte_in_each_snapshot(agent_pid):

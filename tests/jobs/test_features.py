@@ -1,6 +1,5 @@
 """With each Megatron feature on, a job that loses a rank in mid-run stays on stock's curve."""
 
-import signal
 import statistics
 
 import pytest
@@ -37,7 +36,7 @@ def shrink_and_regrow(jobs, spec, step=2, **options):
     job.wait_for_step(step)
     assert ask(job, "restore", 1)
     job.wait_until(lambda: len(layouts(job)) == 3)
-    job.agents[0].send_signal(signal.SIGTERM)
+    job.signal_job()
     last = column(job.finish(), "iteration")[-1]
     assert [min(layout) for layout in layouts(job)] == [spec.tp, spec.tp - 1, spec.tp]
     assert blamed(job) == [1] and set(column(job, "source", "reconfigured")) == {"peers"}

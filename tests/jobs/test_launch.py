@@ -53,6 +53,7 @@ ONE_FAULT = (
             {"learned_activation": True},
             "cannot split the tensor decoder.layers.0.mlp.activation",
         ),
+        ("--save msc://bucket/run --save-interval 4", None, "--save (an object store cannot"),
         ("--data-path /no/such/data", None, "/no/such/data.idx does not exist"),
     ],
 )
@@ -86,8 +87,8 @@ def test_a_signal_leaves_nothing_behind(jobs, number):
             psutil.wait_procs(processes[1:], timeout=20)
         else:
             assert job.wait(30) == [128 + number]
-            assert not list(Path(scratch).glob("megatron-ntp-*"))
             assert not blamed(job)
+        assert not list(Path(scratch).glob("megatron-ntp-*"))
     assert not [p for p in processes[1:] if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
     assert set(os.listdir("/dev/shm")) <= shared_memory
 

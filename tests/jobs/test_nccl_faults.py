@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 import warm
-from harness import QUICK, Spec, assert_same_curve, blamed, column
+from harness import QUICK, Spec, assert_same_curve, blamed, column, probed, stop
 from jobs import OVERLAPPED
 from megatron_ntp.config import KINDS
 from test_features import shrink_and_regrow
@@ -31,6 +31,31 @@ def test_a_fault_in_a_step_on_a_healthy_and_then_on_a_degraded_replica(jobs, spe
     job = jobs.run(spec, f"{drills} {QUICK}")
     assert_only_culprits_left(job, [1, 0])
     assert_same_curve(job, jobs.stock(spec))
+
+
+@pytest.mark.skipif(not warm.has_real_gpu(), reason="only a real GPU has a context to lose")
+def test_an_illegal_address(jobs, spec):
+    fault = {"do": "illegal address", "ranks": [1], "step": 3}
+    job = jobs.run(spec, QUICK, probe={"faults": [fault]})
+    assert_only_culprits_left(job, [1])
+    assert_same_curve(job, jobs.stock(spec))
+
+
+def test_a_kill_in_a_pipeline_under_heavy_traffic_leaves_no_memory_behind(jobs, spec):
+    """The kill comes from outside, and so falls among the transfers."""
+    wide = f"--hidden-size {2048 if warm.has_real_gpu() else 64} --micro-batch-size 2"
+    spec = spec.but(wide, dp=2, pp=2).open_ended()
+    job = jobs.start(spec, QUICK, launch="--respawn-after 0", probe={"resources": True})
+    job.wait_for_step(2)
+    job.signal_rank(3)
+    job.wait_until(lambda: job.events("returned"))
+    job.wait_for_step(job.wait_for_step() + 3, [2] * 4)
+    same_steps = stop(job, spec)
+    assert blamed(job) == [3]
+    first, *_, last = (each for each in probed(job, "resources") if each["rank"] == 0)
+    assert last["gpu_bytes"] <= 1.1 * first["gpu_bytes"] + 2**28  # beside the kernels' workspaces
+    assert last["models"] == 1
+    assert_same_curve(job, jobs.stock(same_steps))
 
 
 @pytest.mark.quick

@@ -72,7 +72,7 @@ def test_a_group_across_nodes_shares_its_budget_under_the_next_coordinator(jobs,
     job.wait_for_step(2)
     job.signal_node(0)
     job.wait_until(lambda: machine.watts() == [500, 666, 666, 666, *NORMAL])
-    job.agents[1].send_signal(signal.SIGTERM)
+    job.signal_job()
     job.wait()
     assert machine.watts() == 2 * NORMAL
 

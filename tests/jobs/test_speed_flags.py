@@ -88,6 +88,16 @@ EXPERTS = THREE_REPLICAS.but(
 )
 
 
+def test_a_drain_leaves_no_teammate_in_deepeps_barrier(jobs):
+    job = jobs.start(
+        EXPERTS.but("--moe-token-dispatcher-type flex --moe-enable-deepep").open_ended()
+    )
+    job.wait_for_step(1)
+    assert ask(job, "drain", 1)
+    job.wait_for_step(tp_sizes=[1, 2, 2])
+    assert len(job.events("rank_started")) == 6 and not blamed(job)
+
+
 @pytest.mark.parametrize(
     "flags",
     [

@@ -70,7 +70,7 @@ def test_the_log_directory_is_out_of_reach_and_then_rotated(jobs, tmp_path):
         [2, 1],
         [3],
     )
-    job.agents[0].send_signal(signal.SIGTERM)
+    job.signal_job()
     job.finish()
     lines = lines_of(real / "events.1") + lines_of(real / "events.jsonl")
     steps = [line["iteration"] for line in lines if line["event"] == "step"]
@@ -95,7 +95,7 @@ def test_a_successor_needs_no_log_directory(jobs, tmp_path, harm):
         (disk / "filler").unlink()
         job.wait_until((disk / "log/token").exists)
         job.wait_until(lambda: "is not out" in job.command("restore", "--rank", 2).stderr)
-        job.agents[1].send_signal(signal.SIGTERM)
+        job.signal_job()
         assert job.agents[1].wait(60) == 0
         lines = lines_of(disk / "log/events.jsonl")
     steps = [line for line in lines if line["event"] == "step"]
@@ -111,7 +111,7 @@ def test_a_lost_rack_takes_only_one_copy(jobs):
         job.signal_node(2, number)
         job.signal_node(3, number)
     job.wait_for_step(tp_sizes=[2, 0])
-    job.agents[0].send_signal(signal.SIGTERM)
+    job.signal_job()
     assert job.wait()[:2] == [0, 0]
     assert set(column(job, "source", "reconfigured")) == {"peers"}
     last = column(job, "iteration")[-1]

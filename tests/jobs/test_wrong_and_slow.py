@@ -1,10 +1,10 @@
-"""A GPU that computes wrong numbers, or a rank that is slow, is found. Hard data is not blamed."""
+"""A GPU that computes wrong numbers, or a rank that is slow, is found."""
 
 import json
 
 import pytest
 
-from harness import QUICK, Spec, assert_same_curve, blamed, column, layouts, slow, stop
+from harness import QUICK, Spec, assert_same_curve, blamed, column, slow, stop
 from jobs import OVERLAPPED, read_checkpoint
 
 SPEC = Spec(tp=2, dp=2, steps=10, flags=OVERLAPPED)
@@ -41,16 +41,6 @@ def test_a_wrong_last_step_is_not_saved(jobs):
     ours, stock = (read_checkpoint(run.log_dir / "saved") for run in (job, jobs.stock(spec)))
     for name in (name for name in stock if "exp_avg." in name):
         assert (ours[name] - stock[name]).abs().max() < 1e-5, name
-
-
-@pytest.mark.parametrize("replicas", [2, slow(4)])
-def test_a_spike_in_the_data_is_replayed_and_blames_nobody(jobs, replicas):
-    spec, probe = SPEC.but(tp=1, dp=replicas), {"spike": [8 * 4 + 3, 300]}
-    job = jobs.run(spec, probe=probe)
-    assert column(job, "iteration", "replay") == [5] and not blamed(job)
-    assert column(job, "loss")[4] > 10 * column(job, "loss")[3]
-    assert layouts(job)[-1] == [1] * replicas
-    assert_same_curve(job, jobs.stock(spec, probe=probe))
 
 
 @pytest.mark.slow

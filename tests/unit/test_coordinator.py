@@ -1,12 +1,15 @@
 """The coordinator's decisions, with simulated agents and a simulated clock."""
 
 import dataclasses
+import signal
 
 import pytest
 
 from bench_control import SimulatedJob
+from megatron_ntp.coordinator.signals import GRACE_SECONDS
 from megatron_ntp.coordinator.states import Ended, Running
 from megatron_ntp.coordinator.watchdog import RESPAWN_SECONDS, STRANDED_SECONDS
+from megatron_ntp.layout.batch import TeamSamples
 from megatron_ntp.layout.mirror import choose_buddies
 from megatron_ntp.protocol import messages as m
 
@@ -175,16 +178,165 @@ def test_a_stall_with_no_culprit_is_retried_but_not_for_ever(job):
 
 
 def test_a_group_that_sees_a_nan_gets_one_more_chance(job):
-    for step, blamed in ((2, []), (5, [[4], [5]])):
-        report(job, 4, "nan")
-        report(job, 5, "nan")
+    for blamed in ([], [[4], [5]]):
+        for rank in (4, 5):
+            job.tell(m.ErrorReport(rank, "nan", "found NaN", in_step=(2, TeamSamples(0, 1))))
         job.gather()
-        assert job.coordinator.layout.tp_sizes == (4, 0, 4)
-        job.step(step)
+        for rank in range(4):
+            job.tell(m.Replayed(job.coordinator.generation, m.Reading(rank, 1.0)))
         assert logged(job, "fault", "ranks") == blamed
-        job.step(step + 1)
-        job.gather()
+    job.gather()
     assert job.coordinator.layout.tp_sizes == (4, 2, 4)
+
+
+def test_a_nan_on_several_teams_is_run_once_more_and_then_ends_the_job(job):
+    for has_ended in (False, True):
+        for rank in (0, 4):
+            job.tell(m.ErrorReport(rank, "nan", "found NaN", in_step=(2, TeamSamples(0, 1))))
+        job.gather()
+        assert job.coordinator.has_ended == has_ended and not job.last_begin.replay
+    assert not logged(job, "fault", "ranks")
+
+
+@pytest.mark.parametrize(("steps", "limit"), [([28], 53), ([28, 1], 30), ([1, 28] + [1] * 20, 30)])
+def test_a_slow_step_does_not_hide_a_later_hang(steps, limit):
+    job = SimulatedJob(agents=2, tp=2, hang_timeout=10)
+    job.gather()
+    for iteration, seconds in enumerate(steps, 1):
+        job.tell(m.StepStarted(0, iteration))
+        job.now += seconds
+        job.end_step(iteration, 0)
+    job.tell(m.StepStarted(0, len(steps) + 1))
+    for seconds, generation in ((limit, 0), (1, 1)):
+        job.now += seconds
+        job.coordinator.tick()
+        assert job.coordinator.generation == generation
+
+
+def test_a_recovery_gets_minutes(job):
+    job.kill(1)
+    job.gather()
+    job.now += 601
+    job.coordinator.tick()
+    assert job.coordinator.generation == 2
+
+
+def test_a_reader_that_waits_for_longer_than_stock_would_gets_a_new_process_and_no_blame(job):
+    job.tell(m.StepStarted(0, 2))
+    for seconds in range(30, 1000, 30):
+        job.now += 30
+        job.tell(m.AwaitsStorage(4, seconds))
+        job.coordinator.tick()
+        job.gather(without=[4])
+        assert seconds > 600 or job.coordinator.generation == 0
+    assert commands(job, m.Respawn) == [4] and not logged(job, "fault", "ranks")
+
+
+@pytest.mark.parametrize(("agents", "is_the_jobs"), [([1], False), ([1, 2], True)])
+def test_a_signal_is_the_jobs_if_most_agents_have_it(job, agents, is_the_jobs):
+    for agent in agents:
+        job.tell(m.Signalled(agent, signal.SIGTERM, is_exit_signal=True))
+        job.now += GRACE_SECONDS * 0.9
+        job.coordinator.tick()
+    job.now += GRACE_SECONDS
+    job.coordinator.tick()
+    assert (m.ExitSignal() in job.sent) == is_the_jobs
+    assert logged(job, "drained", "ranks") == ([] if is_the_jobs else [[4, 5, 6, 7]])
+
+
+def test_a_signalled_agent_stays_until_the_mirror_needs_it_no_more(job):
+    job.tell(m.Signalled(1, signal.SIGINT, is_exit_signal=False))
+    job.now += GRACE_SECONDS + 1
+    job.coordinator.tick()
+    job.gather()
+    assert job.last_begin.mirror.buddies == [2, None, 0] and m.Leave() not in job.sent
+    job.step(2)
+    assert m.Leave() in job.sent
+    job.coordinator.lose_agent(1, job.now)
+    assert isinstance(job.coordinator.state, Running) and not logged(job, "fault", "ranks")
+
+
+def test_a_signal_to_a_node_that_the_model_needs_saves_and_ends_the_job():
+    job = SimulatedJob(agents=2, tp=2, pp=2)
+    job.gather()
+    job.tell(m.Signalled(1, signal.SIGTERM, is_exit_signal=True))
+    job.now += GRACE_SECONDS + 1
+    job.coordinator.tick()
+    assert job.sent[-1] == m.ExitSignal()
+
+
+ECC, PEER = "uncorrectable ECC error", "Invalid access of peer GPU memory over nvlink"
+
+
+@pytest.mark.parametrize(
+    ("errors", "trouble_of", "culprit"),
+    [({0: PEER, 1: ECC}, None, 1), ({0: ECC, 1: PEER}, 1, 1), ({0: PEER}, 2, 2)],
+    ids=["not about a peer", "NVML's word first", "before its own error"],
+)
+def test_the_first_to_report_a_device_error_need_not_be_at_fault(job, errors, trouble_of, culprit):
+    trouble = {trouble_of: m.Trouble("its GPU has had Xid 48")}
+    for rank, text in errors.items():
+        job.tell(m.ErrorReport(rank, "device", text, trouble=trouble.get(rank)))
+    job.tell(m.Ready(2, 1, job.spec, 600, None, None, trouble=trouble.get(2)))
+    job.gather()
+    assert logged(job, "fault", "ranks") == [[culprit]]
+    assert set(commands(job, m.Respawn)) == errors.keys() - {culprit}
+
+
+@pytest.mark.parametrize("is_seen_first", [False, True], ids=["a device error", "a health check"])
+def test_a_node_that_needs_a_reboot_is_one_event_and_one_stall(job, is_seen_first):
+    if is_seen_first:
+        job.tell(m.Sick(6, "its GPU fails NVRx's health check", needs_reboot=True))
+    job.tell(m.ErrorReport(5, "device", "launch failure", trouble=m.Trouble("off the bus", True)))
+    job.gather()
+    assert logged(job, "fault", "ranks") == [[4, 5, 6, 7]]
+    assert sorted(commands(job, m.Retire)) == [4, 5, 6, 7]
+    assert not commands(job, m.Respawn) + commands(job, m.Evict)
+    assert (job.coordinator.generation, job.coordinator.layout.tp_sizes) == (1, (4, 0, 4))
+
+
+def test_ranks_whose_abort_waits_for_a_hung_neighbour_are_not_blamed(job):
+    job.now += 4000
+    job.coordinator.tick()
+    for rank in (4, 6, 7):
+        job.tell(m.Unwound(rank))
+    job.gather(without=range(4, 8))
+    job.now += 200
+    job.coordinator.tick()
+    assert logged(job, "fault", "ranks") == [[5]]
+    assert sorted(commands(job, m.Respawn)) == [4, 6, 7]
+
+
+@pytest.fixture
+def stranding_job():
+    job = SimulatedJob(agents=3, tp=4)
+    job.spec = dataclasses.replace(job.spec, strands_peers=True)
+    job.gather()
+    job.step(1)
+    return job
+
+
+def test_kernels_that_trap_while_they_wait_for_a_hung_rank_get_that_one_blamed(stranding_job):
+    for rank in (4, 6, 7):
+        report(job := stranding_job, rank, "device")
+    job.gather(without=[5])
+    for _ in range(2):
+        job.coordinator.tick()
+        job.now += STRANDED_SECONDS + 1
+    assert logged(job, "fault", "ranks") == [[5]]
+
+
+@pytest.mark.parametrize("is_late", [False, True])
+def test_no_rank_is_left_to_free_buffers_that_it_shares_with_a_drained_one(stranding_job, is_late):
+    job = stranding_job
+    assert is_late or job.coordinator.drain(5) is None
+    job.coordinator.interrupt(job.now).planned = True
+    assert (m.HaltAt(1, {1: None}) in job.sent) != is_late
+    assert not is_late or job.coordinator.drain(5) is None
+    for rank in range(12):
+        has_halted = is_late or rank // 4 != 1
+        job.tell(m.Ready(rank, 1, job.spec, 600, None, None, 0 if has_halted else None))
+    assert sorted(commands(job, m.Respawn)) == ([4, 6, 7] if is_late else [])
 
 
 def test_a_sick_gpu_is_drained_at_a_step_boundary(job):

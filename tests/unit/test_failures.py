@@ -93,6 +93,10 @@ def test_nccl(texts, error_type, form):
         ("Failed to CUDA calloc 10485760 bytes", "memory"),
         ("Failed to CUDA calloc async 608 bytes", "memory"),
         ("Failed to CUDA host alloc 4096 bytes", "memory"),
+        (
+            "Failed to bind NVLink SHARP (NVLS) Multicast memory : CUDA error 2 'out of memory'",
+            "communication",
+        ),
         ("Cuda failure 'unspecified launch failure'", "device"),
         ("Cuda failure 1 'invalid argument'", "communication"),  # a dead peer's memory handle
     ],

@@ -26,15 +26,37 @@ def change(monkeypatch, tmp_path):
     return partial(nvml.change, tmp_path / "gpus")
 
 
-@pytest.mark.parametrize(
-    "fault", [{"recovery_action": pynvml.NVML_GPU_RECOVERY_ACTION_GPU_RESET}, {"bus": "lost"}]
-)
-def test_only_the_gpu_with_the_fault_is_sick(change, fault):
+def test_only_the_gpu_with_the_fault_is_sick(change):
     mine, other = GpuHealth(MINE), GpuHealth(OTHER)
-    change(0, **fault)
+    change(0, recovery_action=pynvml.NVML_GPU_RECOVERY_ACTION_GPU_RESET)
     assert mine.problem() is None
     assert GpuHealth(MINE).problem() is None
     assert other.problem() == "its GPU fails NVRx's health check"
+    assert not other.needs_reboot()
+
+
+@pytest.mark.parametrize(
+    "fault", [{"recovery_action": pynvml.NVML_GPU_RECOVERY_ACTION_NODE_REBOOT}, {"bus": "lost"}]
+)
+def test_some_faults_have_the_whole_node_need_a_reboot(change, fault):
+    gpus = GpuHealth(MINE), GpuHealth(OTHER)
+    change(0, **fault)
+    assert all(each.problem() and each.evidence() and each.needs_reboot() for each in gpus)
+
+
+@pytest.mark.parametrize(
+    ("fault", "evidence"),
+    [
+        ({"xids": [119, 48, 45]}, "its GPU has had Xid 48"),
+        ({"xids": [119, 45]}, None),
+        ({"ecc_errors": 4}, "its GPU has had an uncorrectable ECC error"),
+    ],
+)
+def test_only_new_faults_of_the_hardware_are_evidence(change, fault, evidence):
+    change(1, xids=[119], ecc_errors=3)
+    health = GpuHealth(MINE)
+    change(1, **fault)
+    assert health.evidence() == health.evidence() == evidence
 
 
 def test_a_gpu_that_is_lost_already_is_a_device_error(change):

@@ -1,5 +1,7 @@
 """Snapshots, taken in chunks into real stores, and read back as a restore reads them."""
 
+import errno
+import socket
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing
@@ -9,11 +11,13 @@ import pytest
 import torch
 
 from megatron_ntp import device
+from megatron_ntp.errors import UserError
 from megatron_ntp.layout.mirror import Key
 from megatron_ntp.layout.shards import Grid, ParamInfo, StageShards
 from megatron_ntp.protocol import wire
 from megatron_ntp.protocol.messages import AgentAddress
-from megatron_ntp.snapshots import snapshot, store
+from megatron_ntp.protocol.token import HANDSHAKE_SECONDS
+from megatron_ntp.snapshots import budget, snapshot, store
 from megatron_ntp.snapshots.restore import _Copy
 from megatron_ntp.snapshots.settings import OptimizerSettings
 from megatron_ntp.snapshots.state import Held
@@ -294,3 +298,49 @@ def test_a_lack_of_memory_while_preparing_is_the_snapshots_error(stack, monkeypa
     rank.snapshots.prepare()
     error = rank.start(0).result(PATIENCE)
     assert isinstance(error, MemoryError) and "no host memory" in str(error)
+
+
+def test_a_store_outlasts_a_lack_of_descriptors_and_makes_room_among_idle_callers(
+    stack, monkeypatch
+):
+    class Exhausted(socket.socket):
+        failures = 2
+
+        def accept(self):
+            if self.failures:
+                self.failures -= 1
+                raise OSError(errno.EMFILE, "Too many open files")
+            return super().accept()
+
+    monkeypatch.setattr(store, "_MOST_STRANGERS", 3)
+    port = MirrorStore(Exhausted(fileno=wire.listen("127.0.0.1").detach()), "token").port
+    oldest, *_ = [
+        stack.enter_context(socket.create_connection(("127.0.0.1", port))) for _ in range(4)
+    ]
+    oldest.settimeout(HANDSHAKE_SECONDS / 2)
+    while oldest.recv(64):
+        pass
+    with closing(MirrorClient(AgentAddress("", "127.0.0.1", port), "token")) as client:
+        assert len(client.map(Key(0, 0, 0), 4096)) == 4096
+
+
+@pytest.mark.parametrize(
+    ("controller", "limit", "use", "prefix"),
+    [("", "max", "current", ""), ("memory", "limit_in_bytes", "usage_in_bytes", "total_")],
+)
+def test_the_budget_is_what_the_cgroup_has_left(
+    tmp_path, monkeypatch, controller, limit, use, prefix
+):
+    files = {
+        "proc/self/cgroup": f"3:cpu:/job\n0:{controller}:/job/step\n",
+        f"sys/fs/cgroup/{controller}/job/memory.{limit}": "1000\n",
+        f"sys/fs/cgroup/{controller}/job/memory.{use}": "900\n",
+        f"sys/fs/cgroup/{controller}/job/memory.stat": f"{prefix}inactive_file 200\nshmem 50\n",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(budget, "_ROOT", tmp_path)
+    budget.require(300, None)
+    with pytest.raises(UserError, match="is available"):
+        budget.require(301, None)

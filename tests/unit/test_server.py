@@ -29,7 +29,7 @@ async def serving(directory):
     config, journal = NtpConfig(enabled=True), Journal(directory)
     election = Election(Lease(term, config.hang_timeout), directory, "secret", config.hang_timeout)
     election.probe = lambda seat: None  # these agents have no port
-    server = CoordinatorServer(config, Roster(2, 1), election, journal, own_port=1)
+    server = CoordinatorServer(config, Roster(2, 1), election, journal, own_port=1, command={})
     await (port := Listener(listener, "secret", patience=1)).open()
     port.lead_to(server.greet)
     task = asyncio.create_task(server.serve())

@@ -6,7 +6,9 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
+from megatron_ntp.layout.batch import TeamSamples
 from megatron_ntp.layout.mirror import Key
+from megatron_ntp.layout.placement import world_of
 from megatron_ntp.protocol import messages as m
 
 AGENTS, TP = 4, 2
@@ -44,17 +46,24 @@ def test_a_successor_does_not_try_a_degree_that_ran_out_of_memory(job):
 def test_a_successor_counts_its_predecessors_nan_strikes(job, in_mid_replay):
     def see_nan():
         for rank in (8, 9):
-            job.tell(m.ErrorReport(rank, "nan", "found NaN"))
+            job.tell(m.ErrorReport(rank, "nan", "found NaN", in_step=(50, TeamSamples(0, 1))))
         job.settle()
 
+    def replay():
+        for rank in world_of(job.coordinator.layout.teams[job.last_begin.replay.witness]):
+            job.tell(m.Replayed(job.coordinator.generation, m.Reading(rank, 1.0)))
+
     see_nan()
-    job.run(0 if in_mid_replay else 5)
+    if not in_mid_replay:
+        replay()
     job.lose(0)
-    job.run(5)
+    job.settle()
+    if in_mid_replay:
+        replay()
     assert job.logged("fault", "ranks") == [[0, 1, 2, 3]]
     see_nan()
-    job.run(2)
-    assert job.logged("fault", "ranks")[1:] == [[8], [9]]
+    replay()
+    assert sorted(job.logged("fault", "ranks")[1:]) == [[8], [9]]
 
 
 def test_a_successor_knows_that_a_replaced_agent_holds_no_snapshot(job):

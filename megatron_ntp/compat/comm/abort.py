@@ -5,25 +5,31 @@ A group is the *team's own* if all its ranks are in this rank's team, and else i
 helper thread, which the caller can walk away from. `gloo.py` and `nccl.py` say which those are.
 """
 
+import json
 import os
 import queue
 import socket
 import stat
 import threading
+import time
 from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
 
 from megatron_ntp import device
+from megatron_ntp.compat.comm import links
 from megatron_ntp.errors import GenerationAborted
 
 type _Outcome = tuple[Any, BaseException | None]
 
 _LOOK_AT_FLAGS: _Outcome = (None, GenerationAborted())
+_STILL_SECONDS = 0.3
+"""PyTorch looks at its collectives every 0.1 s."""
+_MOST_SECONDS_TO_SETTLE = 2.0
 
 
 def _open_sockets() -> set[tuple[int, int]]:
@@ -56,6 +62,19 @@ def _outcome(call: Callable[[], Any]) -> _Outcome:
         return call(), None
     except Exception as error:
         return None, error
+
+
+def _await_standstill() -> None:
+    """Aborting a kernel that waits is clean. Aborting one that moves data can fault a switch."""
+
+    def progress() -> object:
+        c10d: Any = torch._C._distributed_c10d
+        status = json.loads(c10d._dump_nccl_trace_json(includeCollectives=False))["pg_status"]
+        return [each["last_completed_collective"] for each in status.values()]
+
+    deadline, last = time.monotonic() + _MOST_SECONDS_TO_SETTLE, None
+    while last != (last := progress()) and time.monotonic() < deadline:
+        time.sleep(_STILL_SECONDS)
 
 
 def sever(groups: Iterable[Any], sockets: set[tuple[int, int]]) -> None:
@@ -109,6 +128,8 @@ class Aborter:
         self.rides_out: Callable[[Exception], None] | None = None
         """If set, training goes on past a cut (see `ride_out.py`). It is given a shared group's
         error, and returns once the cut that explains it has come."""
+        self._settled_for: bool | None = None
+        """The value of `aborted` at which the kernels were last given time to end."""
         self.shared_operations = 0
         self.watch(None, self.team.groups)
         self.thread = _ThreadState()
@@ -189,6 +210,18 @@ class Aborter:
         known = [*dist.distributed_c10d._world.pg_map, *self._standalone_groups]
         return [group for group in known if group not in self.team.groups]
 
+    def failed_link(self, unanswered: links.Unanswered) -> Literal["own", "shared"] | None:
+        """In which kind of group one has failed."""
+        if device.has_gpu():
+            groups = [*self.team.groups, *([] if self.is_cut else self._shared_groups())]
+            failed: set[Any] = set(filter(links.has_recorded_error, groups))
+            own: set[Any] = self.team.groups
+        else:
+            sockets = (self._sockets | self.team.sockets) & _open_sockets()
+            failed = unanswered.among(descriptor for descriptor, _ in sockets)
+            own = {descriptor for descriptor, _ in self.team.sockets & sockets}
+        return "own" if failed & own else "shared" if failed and not self.is_cut else None
+
     def announce(self, aborts: bool) -> None:
         """The part of a cut or an abort that never blocks: nothing starts or waits after it."""
         with self._lock:
@@ -200,6 +233,9 @@ class Aborter:
     def _end(self, aborts: bool) -> None:
         # The flags go first: whatever NCCL lets through after its abort is garbage.
         self.announce(aborts)
+        if device.has_gpu() and self._settled_for != (aborted := self.aborted):
+            _await_standstill()
+            self._settled_for = aborted
         with self._lock:
             if self._is_closed:  # or a late call would hit the next generation's groups
                 return

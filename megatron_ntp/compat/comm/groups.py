@@ -14,6 +14,7 @@ from megatron_ntp import device
 from megatron_ntp.compat.comm import gloo, nccl, nccl2, ride_out
 from megatron_ntp.compat.comm.abort import Aborter
 from megatron_ntp.errors import GenerationAborted
+from megatron_ntp.protocol import wire
 
 type Messages = Mapping[int, torch.Tensor]
 """By peer."""
@@ -67,6 +68,15 @@ def before_any_training(hook: Callable[[], None]) -> Iterator[None]:
         register_optimizer_step_pre_hook(lambda *_: hook()),
     ):
         yield
+
+
+def serve_store(address: str) -> dist.TCPStore:
+    """Left to itself, it would listen on every interface, also in a job on loopback."""
+    listener = wire.listen(wire.LOOPBACK if address == wire.LOOPBACK else "")
+    port = listener.getsockname()[1]
+    return dist.TCPStore(
+        address, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
 
 
 def standalone_group(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:

@@ -1,4 +1,4 @@
-"""Measures how long a rank works in a step, as against waiting in collectives.
+"""Measures how long a rank works in a step, as against waiting in collectives or for data.
 
 The wrappers are in place only during such a step, so that the others pay nothing.
 """
@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import torch
 import torch.distributed as dist
+from megatron.core.rerun_state_machine import RerunDataIterator
 
 from megatron_ntp import device
 from megatron_ntp.compat.comm.nccl import COLLECTIVES
@@ -16,6 +17,7 @@ from megatron_ntp.compat.comm.nccl import COLLECTIVES
 _MAY_WAIT = [
     *((dist.ProcessGroup, name) for name in f"{COLLECTIVES} send recv _end_coalescing".split()),
     (dist.Work, "wait"),
+    (RerunDataIterator, "__next__"),
 ]
 
 

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from megatron.core.transformer import cuda_graphs as megatrons
 
+from megatron_ntp import device
 from megatron_ntp.compat.mcore import te_state
 from megatron_ntp.compat.mcore.ddp import Chunks
 from megatron_ntp.compat.patches import handles
@@ -40,9 +41,17 @@ class CudaGraphs:
 
     @handles("TECudaGraphHelper.create_cudagraphs")
     def capture(self, stock: Callable[[Any], None], helper: Any) -> None:
-        with self._planning() as count:
+        with self._planning() as count, device.graph_capture:
             self._helper, self._captured_for = helper, count
             stock(helper)
+
+    @handles("create_cudagraphs")
+    def capture_megatrons(self, stock: Callable[[], Any]) -> Any:
+        """Each schedule ends with this call, which does nothing once they exist."""
+        if megatrons._CudagraphGlobalRecord.cudagraph_created:
+            return stock()
+        with device.graph_capture:
+            return stock()
 
     @handles("get_num_microbatches")
     def count_microbatches(self, stock: Callable[[], int]) -> int:

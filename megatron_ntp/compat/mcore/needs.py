@@ -12,14 +12,17 @@ PATCHES: patches.Table = {
         "apply_router_token_dropping": "routing_probs routing_map",
         "get_tokens_per_expert_and_token_count": "routing_map reduce_group",
     },
+    "megatron.core.pipeline_parallel.schedules": {"create_cudagraphs": ""},
     "megatron.core.transformer.cuda_graphs": {"get_num_microbatches": ""},
     "megatron.core.transformer.cuda_graphs:CudaGraphManager": {
         "__call__": "self megatron_module args kwargs"
     },
     "megatron.core.transformer.cuda_graphs:TECudaGraphHelper": {"create_cudagraphs": "self"},
     "megatron.core.rerun_state_machine:RerunStateMachine": {
-        "validate_result": "self result rejection_func message"
+        "validate_result": "self result rejection_func message",
+        "should_checkpoint_and_exit": "self",
     },
+    "megatron.core.rerun_state_machine:RerunDataIterator": {"__next__": "self"},
     "megatron.core.models.gpt.gpt_layer_specs": {"get_gpt_layer_local_submodules": ""},
     "megatron.core.datasets.blended_megatron_dataset_builder:BlendedMegatronDatasetBuilder": {
         "build": "self"
@@ -110,7 +113,7 @@ NAMES = {
     "megatron.core.utils": (
         "PkgVersion StragglerDetector _te_version get_model_config is_te_min_version unwrap_model"
     ),
-    "megatron.core.rerun_state_machine": "get_rerun_state_machine",
+    "megatron.core.rerun_state_machine": "EXIT_CODE_RESUME_TO_DISAMBIGUATE get_rerun_state_machine",
     "megatron.core.timers:Timer": "_elapsed _start_time _started",
 }
 

@@ -39,6 +39,7 @@ PATCHES: patches.Table = {
         "get_checkpoint_name": "checkpoints_path iteration",
         "get_checkpoint_tracker_filename": "checkpoints_path",
     },
+    "megatron.training.dist_signal_handler:DistributedSignalHandler": {"__enter__": "self"},
     "torch.profiler:profile": {"start": "self", "stop": "self"},
     "megatron.training.datasets.data_samplers": {
         "MegatronPretrainingSampler": "total_samples consumed_samples micro_batch_size",
@@ -53,6 +54,7 @@ OPTIONAL_PATCHES: patches.Table = {
         "set_jit_fusion_options": "",
         "warmup_training_kernels": "",
         "clip_qk": "",
+        "dummy_train_step": "",
         "compute_throughputs_and_append_to_progress_log": "",
     },
     "megatron.training.callbacks:CallbackManager": {"trigger": "self event_name"},
@@ -115,8 +117,8 @@ FLAGS = (
 # A Megatron that lacks one of these lacks its feature, which is then off.
 OPTIONAL_FLAGS = (
     "dataloader_inter_document_masking defer_embedding_wgrad_compute "
-    "distributed_timeout_seconds_after_init fim_data fp8 "
-    "fp8_param_gather log_straggler manual_gc manual_gc_interval mock_data mtp_num_layers "
+    "distributed_timeout_seconds_after_init fim_data fp8 fp8_param_gather "
+    "iterations_to_skip log_straggler manual_gc manual_gc_interval mock_data mtp_num_layers "
     "multi_latent_attention no_save_optim non_persistent_ckpt_type pretrained_checkpoint sft "
     "step_batch_size_schedule te_rng_tracker tp_comm_overlap use_precision_aware_optimizer "
     "use_varlen_dataset window_size"

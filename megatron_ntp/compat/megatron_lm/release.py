@@ -16,7 +16,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from megatron.core import num_microbatches_calculator, utils
+from megatron.core import num_microbatches_calculator, parallel_state, utils
 from megatron.core.transformer.moe.moe_logging import destroy_moe_metrics_tracker
 from megatron.training import (
     async_utils,
@@ -71,6 +71,29 @@ def progress() -> dict[str, Any]:
 
 def iteration() -> int:
     return _state().get("iteration", 0)
+
+
+def consumed_samples() -> int:
+    return _state()["consumed_train_samples"]
+
+
+def count_skipped_step_as(steps: int) -> None:
+    """Call this before the loop counts it, which that does by the replicas of its own world.
+
+    A loop that starts from `args` counts a skipped step only there.
+    """
+    calculator, state, args = num_microbatches_calculator, _state(), vars(get_args())
+    counted = parallel_state.get_data_parallel_world_size() * args["micro_batch_size"]
+    counted *= calculator.get_num_microbatches()
+    samples = steps * calculator.get_current_running_global_batch_size()
+    counts_in_state = "resume_iteration" in state
+    for name in ("consumed_train_samples", "skipped_train_samples"):
+        state[name] += samples - counted * counts_in_state
+        if not counts_in_state:
+            args[name] += samples - counted
+    (state if _HAS_TRAIN_STATE else LOOP.progress)["iteration"] = (
+        iteration() + steps - counts_in_state
+    )
 
 
 def samples_seen(step_result: tuple) -> int:
@@ -204,6 +227,12 @@ def non_persistent_directory(args: Namespace, directory: str) -> str | None:
         return None
     beside = os.path.join(directory, checkpointing._NON_PERSISTENT_CKPT_SUBDIR)
     return args.non_persistent_global_ckpt_dir or beside
+
+
+def save_now(*args: Any, **kwargs: Any) -> None:
+    """The arguments are those of `checkpoint_and_decide_exit`."""
+    given = inspect.signature(training.checkpoint_and_decide_exit).bind(*args, **kwargs).arguments
+    training.save_checkpoint_and_time(given.pop("iteration"), **given)
 
 
 def has_pending_save() -> bool:

@@ -60,6 +60,11 @@ def _layout_problems(args: Any, config: NtpConfig) -> dict[str, str]:
         problems["--ntp-domain-size"] = f"TP groups of {tp} would cross domains"
     if config.batch_policy != "exact" and args.dataloader_type == "cyclic":
         problems["--ntp-batch-policy"] = "the cyclic loader can resume only after whole batches"
+    for name in ("save", "non_persistent_global_ckpt_dir"):
+        if "://" in (getattr(args, name, None) or ""):
+            problems[f"--{name.replace('_', '-')}"] = (
+                "an object store cannot rename, so a node that wakes late could spoil a checkpoint"
+            )
     return problems
 
 
@@ -151,6 +156,8 @@ class ArgumentChecks:
 
     def __init__(self, config: NtpConfig, argv: Sequence[str], is_first_rank: bool) -> None:
         self._config, self._argv, self._is_first_rank = config, argv, is_first_rank
+        self.stock_reruns = False
+        """Whether stock would run a step that has a NaN again, and then save."""
 
     @handles("validate_args")
     def validate_args(self, stock: Callable[..., Any], args: Any, *rest: Any) -> Any:
@@ -161,6 +168,7 @@ class ArgumentChecks:
             reasons = refused_flags(args, self._argv) | refused_combinations(args)
             if reasons := reasons | _layout_problems(args, self._config):
                 raise Refused(reasons)
+            self.stock_reruns = getattr(args, "rerun_mode", None) == "validate_results"
             notices += _turn_off_defaults(args) + _order_timeouts(args, self._config.hang_timeout)
             notices.append(_FIM_NOTICE if args.fim_data else None)
             notices.append(_run_only_on_stand_ins(args, self._argv))

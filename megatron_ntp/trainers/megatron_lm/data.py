@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator
+from functools import cached_property
 from typing import Any
 
 from megatron.training import get_args
@@ -28,11 +29,6 @@ class _HeldBack:
     def __next__(self) -> Any:
         return next(self._batches)
 
-    def sample_microbatch(self) -> Any:
-        loader, first = self._build(), release.progress()["consumed_train_samples"]
-        indices = range(first, first + get_args().micro_batch_size)
-        return loader.collate_fn([loader.dataset[index % len(loader.dataset)] for index in indices])
-
     def start(self) -> None:
         self._batches = iter(self._build())
 
@@ -45,6 +41,7 @@ class DataFeed:
         self._held_back: list[_HeldBack] = []
         self._workers = LoaderWorkers()
         self._is_training_loader = False
+        self._build_training_loader: Callable[[], Any] | None = None
 
     @handles("build_pretraining_data_loader")
     def build_pretraining_data_loader(
@@ -59,13 +56,29 @@ class DataFeed:
             self._workers.track(loader)
             return loader
 
+        if is_for_training and not self._build_training_loader:
+            self._build_training_loader = build
         if is_for_training and self.assigner.has_degraded_teams:
             self._held_back.append(_HeldBack(build))
             return self._held_back[-1]
         return None if self._is_degraded else build()
 
-    def sample_microbatch(self) -> Any:
-        return self._held_back[0].sample_microbatch() if self._held_back else None
+    def read_microbatch(self, first: int) -> Any:
+        if not self._build_training_loader:
+            return None
+        loader, order = self._direct_reader
+        indices = order(first, get_args().micro_batch_size)
+        return loader.collate_fn([loader.dataset[index] for index in indices or ()])
+
+    @cached_property
+    def _direct_reader(self) -> tuple[Any, samplers.Order]:
+        """A loader that is never started, and the order in which the others draw."""
+        assert self._build_training_loader
+        args, total = get_args(), len((loader := self._build_training_loader()).dataset)
+        if args.dataloader_type != "cyclic":
+            return loader, samplers.wrapping_around(total)
+        replicas = args.data_parallel_size
+        return loader, samplers.in_shuffled_epochs(total, args.micro_batch_size, replicas)
 
     def start(self) -> None:
         for loader in self._held_back:

@@ -21,15 +21,18 @@ from megatron_ntp.trainers.megatron_lm.log_state import LogState
 from megatron_ntp.trainers.megatron_lm.loop import Launch, MegatronLoop
 from megatron_ntp.trainers.megatron_lm.make_up_steps import MakeUpSteps
 from megatron_ntp.trainers.megatron_lm.observer import Observer
-from megatron_ntp.trainers.megatron_lm.publishing import Publisher, age_of
+from megatron_ntp.trainers.megatron_lm.publishing import Author, Publisher
 
 
 class HealthyLoop(MegatronLoop):
     def __init__(self, launch: Launch, generation: Generation) -> None:
         super().__init__(launch, generation)
         args, cfg = self.args, self.cfg
+        self._author = Author.of(launch.supervisor.job_name, launch.launched, generation.number)
         self._log_state = LogState(generation.cleanup)
-        self._already_saved = 0
+        self._already_saved = [0, 0]
+        """The last steps that have a persistent checkpoint, and a non-persistent one."""
+        self._last_begun_save, self._owes_a_save = 0, False
         self._samples: int | None = None
         """In the last step."""
         if self.is_narrow:
@@ -39,11 +42,11 @@ class HealthyLoop(MegatronLoop):
             release.set_options(args, cfg, async_ckpt_use_cpu_shm=True)
         release.enter(args, cfg)
         if args.rank == 0:
-            checkpoints.fence(age_of(launch.launched, generation.number))
+            checkpoints.fence(self._author)
         if generation.resume:
             checkpoints.load_nothing(args, cfg)
         elif generation.has_trained:
-            checkpoints.load_latest(args, cfg, launch.launched)
+            checkpoints.load_latest(args, cfg, launch.launched, generation.cleanup)
 
     def _fall_back(self) -> None:
         """To a lower even split, as no team is whole."""
@@ -59,23 +62,23 @@ class HealthyLoop(MegatronLoop):
 
     def handlers(self) -> list[object]:
         supervisor, generation = self.launch.supervisor, self.generation
-        observer = Observer(
-            supervisor.link, generation.number, supervisor.drills, supervisor.is_no_garbage
-        )
-        handlers = [self._log_state, Publisher(generation, self.launch.launched), observer, self]
+        observer = Observer(supervisor.link, generation.number, supervisor.drills)
+        handlers = [self._log_state, Publisher(generation, self._author), observer, self]
         return handlers + ([MakeUpSteps(self.cfg)] if self.hooks.assigner.policy == "auto" else [])
 
     # What the engine asks.
 
     def state(self) -> LoopState:
-        return super().state() | {"log": self._log_state.state()}
+        return super().state() | {"log": self._log_state.state(), "save": self._last_begun_save}
 
     def load_state(self, state: LoopState) -> None:
         super().load_state(state)
         self._log_state.load_state(state["log"])
-        saved = checkpoints.saved_since(self.launch.launched) if dist.get_rank() == 0 else 0
+        saved = checkpoints.saved_since(self.launch.launched) if dist.get_rank() == 0 else [0, 0]
         dist.all_reduce(last := torch.tensor(saved, device=device.current()))
-        self._already_saved = int(last)
+        self._already_saved = last.tolist()
+        self._last_begun_save = state["save"]
+        self._owes_a_save = self._last_begun_save > self._already_saved[0]
 
     def finish_saving(self) -> None:
         self.finish_save(async_utils.maybe_finalize_async_save, blocking=True)
@@ -129,9 +132,19 @@ class HealthyLoop(MegatronLoop):
 
     @handles("save_checkpoint_and_time")
     def save(self, stock: Callable[..., None], iteration: int, *args: Any, **kwargs: Any) -> None:
-        if iteration != self._already_saved:  # a repeated step may have its checkpoint
+        if not (is_passing := bool(kwargs.get("non_persistent_ckpt"))):
+            self._last_begun_save, self._owes_a_save = iteration, False
+        if iteration != self._already_saved[is_passing]:  # a repeated step may have its checkpoint
             with self.hooks.saving(iteration), checkpoints.naming_a_full_disk():
                 stock(iteration, *args, **kwargs)
+
+    @handles("checkpoint_and_decide_exit")
+    def make_up_for_save(self, stock: Callable[..., bool], *args: Any, **kwargs: Any) -> bool:
+        """A stop abandons one that is written in the background, so the next step has one too."""
+        is_exiting = stock(*args, **kwargs)
+        if self._owes_a_save and self.args.async_save:
+            release.save_now(*args, **kwargs)
+        return is_exiting
 
     @handles("maybe_finalize_async_save")
     def finish_save(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -69,6 +69,7 @@ def _settings(args: Namespace, has_step_callbacks: bool) -> Settings:
         microbatch_group=args.microbatch_group_size_per_vp_stage,
         microbatch_parts=samples_to_assign(vars(args)),
         batches_drawn_ahead=_BATCHES_PREFETCHED_BY_A_WORKER * args.num_workers,
+        skipped_steps=frozenset(args.iterations_to_skip or ()),
         cuda_graphs=args.cuda_graph_impl if supported.has_cuda_graphs(args) else None,
         has_other_teams_in_graphs=supported.has_other_teams_in_graphs(args),
         plans_passes=supported.plans_passes(args),
@@ -117,6 +118,9 @@ class MegatronLoop:
     def iteration(self) -> int:
         return release.iteration()
 
+    def samples(self) -> int:
+        return release.consumed_samples()
+
     def microbatches(self) -> int:
         return get_num_microbatches()
 
@@ -142,8 +146,8 @@ class MegatronLoop:
     def start_drawing_data(self) -> None:
         self.feed.start()
 
-    def sample_microbatch(self) -> Any:
-        return self.feed.sample_microbatch()
+    def read_microbatch(self, first: int) -> Any:
+        return self.feed.read_microbatch(first)
 
     def micro_batch_size(self, size: int) -> AbstractContextManager[None]:
         return release.with_micro_batch_size(self.cfg, size)
@@ -258,6 +262,14 @@ class MegatronLoop:
 
         result[_LOSSES] = self.hooks.run_step(step).losses
         return tuple(result)
+
+    @handles("dummy_train_step")
+    def skip_step(self, stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """Unless the layout is stock's, the sampler leaves the step out by itself."""
+        if self.hooks.assigner.is_stock:
+            stock(*args, **kwargs)
+        # A degraded rank has the healthy ranks' progress, which is past this step already.
+        release.count_skipped_step_as(0 if self.generation.is_degraded else 1)
 
     @handles("get_forward_backward_func")
     def get_schedule(self, stock: Callable[..., Schedule], *args: Any, **kwargs: Any) -> Schedule:

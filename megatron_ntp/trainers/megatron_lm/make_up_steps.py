@@ -11,8 +11,9 @@ from megatron.core import num_microbatches_calculator as calculator
 from megatron.training import get_args
 from megatron.training.config import PretrainConfigContainer
 
-from megatron_ntp.compat.megatron_lm import release
+from megatron_ntp.compat.megatron_lm import parsed_flags, release
 from megatron_ntp.compat.patches import handles
+from megatron_ntp.layout import batch
 
 
 class MakeUpSteps:
@@ -24,11 +25,23 @@ class MakeUpSteps:
     def _end_at(self, step: int) -> None:
         release.set_options(get_args(), self._cfg, train_iters=step)
 
+    def _owed(self) -> int:
+        """Not those that --decrease-batch-size-if-needed or --iterations-to-skip pass over."""
+        args, done = get_args(), release.iteration()
+        sizes, steps = parsed_flags.batch_sizes(args), args.iterations_to_skip or ()
+        by_megatron = done * (calculator.get_current_global_batch_size() - _batch_size())
+        listed = sum(batch.size_in(n, sizes) for n in {*steps} if 0 < n <= done)
+        return release.progress()["skipped_train_samples"] - by_megatron - listed
+
+    def _stocks_batch_size(self) -> int:
+        """A schedule goes by samples, of which stock would have had more by now."""
+        if not (args := get_args()).step_batch_size_schedule:
+            return _batch_size()
+        consumed = release.consumed_samples() + max(self._owed(), 0)
+        return batch.size_after(consumed, parsed_flags.batch_sizes(args))
+
     def _extend(self, finished: int) -> None:
-        skipped = release.progress()["skipped_train_samples"]
-        # Those that --decrease-batch-size-if-needed skips are not owed.
-        by_megatron = calculator.get_current_global_batch_size() - _batch_size()
-        if finished >= self._last_step and skipped > release.iteration() * by_megatron:
+        if finished >= self._last_step and self._owed() > 0:
             self._end_at(finished + 1)
         if finished > self._last_step:  # the validation set was not sized for more evaluations
             release.set_options(get_args(), self._cfg, eval_interval=sys.maxsize)
@@ -50,11 +63,18 @@ class MakeUpSteps:
         self._extend(release.iteration())
         return datasets
 
+    @handles("dummy_train_step")
+    def skip_step(self, stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        self._extend(release.iteration() + 1)
+        stock(*args, **kwargs)
+
     @handles("train_step")
     def train_step(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         result, step = stock(*args, **kwargs), release.iteration() + 1
+        if result[3]:  # it is exiting, and has made no update
+            return result
         samples, was_skipped = release.samples_seen(result), result[1]
-        asked = _batch_size() if step <= self._last_step else 0
+        asked = self._stocks_batch_size() if step <= self._last_step else 0
         release.add_skipped_samples(asked - samples)
         if samples != _batch_size() and not (was_skipped or get_args().train_samples):
             # The schedules then follow the samples, or the added steps would come after them.

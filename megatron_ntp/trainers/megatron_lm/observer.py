@@ -1,6 +1,5 @@
 """Reports steps, saves and evaluations, and runs drills. It changes nothing that is computed."""
 
-import math
 import time
 from collections.abc import Callable
 from typing import Any
@@ -15,10 +14,6 @@ from megatron_ntp.protocol.link import Link
 from megatron_ntp.protocol.messages import Evaluated, Saved, Step, StepEnded
 
 
-class NotFinite(RuntimeError):
-    """A step's gradients were not finite, and the optimizer applied them."""
-
-
 def _main_loss(losses: dict[str, Any] | None) -> float | None:
     return float(losses.get("lm loss", next(iter(losses.values())))) if losses else None
 
@@ -26,11 +21,8 @@ def _main_loss(losses: dict[str, Any] | None) -> float | None:
 class Observer:
     """A handler of patches, on healthy ranks and in a stock job."""
 
-    def __init__(
-        self, link: Link, generation: int, drills: Drills, rejects_nan: Callable[[], bool]
-    ) -> None:
+    def __init__(self, link: Link, generation: int, drills: Drills) -> None:
         self._link, self._generation, self._drills = link, generation, drills
-        self._rejects_nan = rejects_nan
         self._step = 0
 
     def _report(self, report: StepEnded | Saved | Evaluated) -> None:
@@ -48,13 +40,11 @@ class Observer:
         self._step = before["iteration"] + 1
         result = stock(self._drills.around(forward_step, self._step), *args, **kwargs)
         self._drills.fire("param-sync", self._step)
-        losses, skipped, _, is_exiting, _, norm, *_ = result
-        samples = release.samples_seen(result)
+        losses, _, _, is_exiting, _, norm, *_ = result
         if is_exiting:
             return result
+        samples = release.samples_seen(result)
         norm = None if norm is None else float(norm)
-        if not skipped and not math.isfinite(norm or 0.0) and self._rejects_nan():
-            raise NotFinite(f"found NaN or Inf in the gradient norm of step {self._step}")
         step = Step(
             iteration=self._step,
             loss=_main_loss(losses),

@@ -9,12 +9,13 @@ import os
 import re
 import shutil
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import torch.distributed as dist
 
@@ -23,29 +24,48 @@ from megatron_ntp.compat.patches import handles
 from megatron_ntp.engine.generation import Generation
 from megatron_ntp.protocol.messages import MayPublish
 
-_DRAFT = re.compile(r"(unpublished|abandoned)-(\d+)-(\d+)-.*")
+_DRAFT = re.compile(r"(unpublished|abandoned)-(\d+)-(\d+)-([^-]*).*")
 _CHECKPOINT = "checkpoint"
-
-type Age = tuple[int, int]
-"""The launch's time in milliseconds, and the generation."""
-
-
-def age_of(launched: float, generation: int) -> Age:
-    return int(1000 * launched), generation
+_STALE_SECONDS = 6 * 3600
+"""Nobody is writing a draft that has not changed for this long."""
 
 
-def abandon_drafts(root: str, before: Age) -> None:
+class Author(NamedTuple):
+    """Of a draft. Of two from the same job, the later one is the greater."""
+
+    launched: int
+    """In milliseconds."""
+    generation: int
+    job: str
+
+    @classmethod
+    def of(cls, job: str, launched: float, generation: int) -> Self:
+        return cls(int(1000 * launched), generation, job)
+
+
+def _is_stale(draft: Path) -> bool:
+    with suppress(OSError):
+        changed = max(path.stat().st_mtime for path in [draft, *draft.rglob("*")])
+        return time.time() - changed > _STALE_SECONDS
+    return False
+
+
+def abandon_drafts(root: str, successor: Author) -> None:
+    """Those of its own job's earlier generations. Another job that saves here may still run."""
     names = []
     with suppress(OSError):
         names = os.listdir(root)
     for match in filter(None, map(_DRAFT.fullmatch, names)):
-        if (int(match[2]), int(match[3])) < before:
-            path = Path(root, match[0])
-            if match[1] == "unpublished":  # at once, as the removal of a large one takes minutes
-                with suppress(FileNotFoundError):
-                    name = f"abandoned-{match[2]}-{match[3]}-{os.urandom(4).hex()}"
-                    path = path.rename(path.with_name(name))
-            background.start(partial(shutil.rmtree, path, ignore_errors=True))
+        path, author = Path(root, match[0]), Author(int(match[2]), int(match[3]), match[4])
+        if match[1] == "unpublished":
+            if not (author < successor if author.job == successor.job else _is_stale(path)):
+                continue
+            with suppress(
+                FileNotFoundError
+            ):  # at once, as the removal of a large one takes minutes
+                name = f"abandoned-{match[2]}-{match[3]}-{os.urandom(4).hex()}"
+                path = path.rename(path.with_name(name))
+        background.start(partial(shutil.rmtree, path, ignore_errors=True))
 
 
 @dataclass
@@ -53,7 +73,7 @@ class Draft:
     """One save. Megatron's tracker files are written beside its checkpoint."""
 
     iteration: int
-    age: Age
+    author: Author
     root: str | None = None
     name: str = ""
     """Of the checkpoint's directory in `root`, once it is published."""
@@ -64,7 +84,7 @@ class Draft:
     @property
     def directory(self) -> Path:
         assert self.root
-        return Path(self.root, "unpublished-{}-{}-{}".format(*self.age, self.name))
+        return Path(self.root, "unpublished-{}-{}-{}-{}".format(*self.author, self.name))
 
     def in_place_of(self, path: str) -> str:
         assert self.root
@@ -99,15 +119,15 @@ class Draft:
 class Publisher:
     """A handler of patches, on healthy ranks. Only the first rank learns of a tracker."""
 
-    def __init__(self, generation: Generation, launched: float) -> None:
-        self._generation, self._age = generation, age_of(launched, generation.number)
+    def __init__(self, generation: Generation, author: Author) -> None:
+        self._generation, self._author = generation, author
         self._numbers, self._thread = itertools.count(), threading.get_ident()
         self._draft: Draft | None = None
         """The one that Megatron is writing or finalizing now."""
 
     @handles("save_checkpoint")
     def save(self, stock: Callable[..., Any], iteration: int, *args: Any, **kwargs: Any) -> Any:
-        self._draft = Draft(iteration, self._age)
+        self._draft = Draft(iteration, self._author)
         if on_saved := kwargs.pop("on_saved", None):
             self._draft.afterwards.append(on_saved)
         result = stock(iteration, *args, **kwargs)
@@ -148,8 +168,7 @@ class Publisher:
         self, stock: Callable[..., str], root: str, iteration: int, *args: Any, **kwargs: Any
     ) -> str:
         path, draft = stock(root, iteration, *args, **kwargs), self._draft
-        # An object store cannot rename, and Megatron's other threads only delete.
-        if not draft or "://" in str(root) or threading.get_ident() != self._thread:
+        if not draft or threading.get_ident() != self._thread:  # Megatron's others only delete
             return path
         if iteration != draft.iteration:
             self._publish(draft)  # Megatron is about to delete the one that this supersedes
@@ -157,7 +176,7 @@ class Publisher:
         if draft.root is None:
             draft.root, draft.name = root, Path(path).relative_to(root).parts[0]
             if dist.get_rank() == 0:
-                abandon_drafts(root, self._age)
+                abandon_drafts(root, self._author)
         return draft.in_place_of(path) if root == draft.root else path
 
     @handles("get_checkpoint_tracker_filename")

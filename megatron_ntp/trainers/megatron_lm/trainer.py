@@ -17,7 +17,7 @@ from megatron_ntp.engine.trainer import Loop
 from megatron_ntp.errors import UnknownLoop, UserError
 from megatron_ntp.features import table as features
 from megatron_ntp.layout.job import JobSpec
-from megatron_ntp.trainers.megatron_lm.arguments import rejections
+from megatron_ntp.trainers.megatron_lm.arguments import ArgumentChecks, rejections
 from megatron_ntp.trainers.megatron_lm.callbacks import Callbacks
 from megatron_ntp.trainers.megatron_lm.datasets import Datasets
 from megatron_ntp.trainers.megatron_lm.degraded_loop import DegradedLoop
@@ -45,8 +45,8 @@ def _keeps_vocab(cfg: PretrainConfigContainer) -> bool:
 class MegatronLm:
     """A `Trainer`, and a handler of patches for the life of the process."""
 
-    def __init__(self, supervisor: Supervisor, launched: float) -> None:
-        self._supervisor, self._launched = supervisor, launched
+    def __init__(self, supervisor: Supervisor, checks: ArgumentChecks, launched: float) -> None:
+        self._supervisor, self._checks, self._launched = supervisor, checks, launched
         self._world_size = int(os.environ["WORLD_SIZE"])
         self._tokenizer: Any = None
         self._has_run = False
@@ -70,9 +70,10 @@ class MegatronLm:
         self._args = args = get_args()
         self.job = JobSpec.from_flags(vars(args), self._world_size, _keeps_vocab(cfg))
         self.collective_timeout = 60.0 * args.distributed_timeout_minutes
+        self.saves_at_a_nan = bool(args.save) and self._checks.stock_reruns
         if not supervisor.config.enabled:
             supervisor.join_stock_job(self)
-            with patches.handled_by(Observer(supervisor.link, 0, supervisor.drills, lambda: False)):
+            with patches.handled_by(Observer(supervisor.link, 0, supervisor.drills)):
                 try:
                     return stock(cfg, *rest, **kwargs)
                 finally:

@@ -21,6 +21,7 @@ import torch.distributed as dist
 from megatron_ntp import device
 from megatron_ntp.compat.comm import groups
 from megatron_ntp.compat.comm.abort import Aborter
+from megatron_ntp.compat.comm.links import Unanswered
 from megatron_ntp.errors import GenerationAborted
 
 SIZE = 8
@@ -243,14 +244,30 @@ def an_abort_falls_inside_a_batch():
     _assert_recovers(aborter)
 
 
+def a_cut_frees_a_hung_gather_and_the_teams_group_lives_on():
+    aborter = _form_world()
+    replicas, own = _used(dist.new_group([0, 2])), _used(dist.new_group([0, 1]))
+    aborter.team.groups.add(own)
+    aborter.rides_out = lambda error: None
+    whole, part, behind = _integers(0, 0), _integers(1), _integers(3)
+    dist.all_gather_into_tensor(whole, part, group=replicas)  # which connects it
+    torch.cuda.synchronize()
+    libnccl.kill_peer(0)
+    dist.all_gather_into_tensor(whole, part, group=replicas)
+    dist.all_reduce(behind, group=own)
+    aborter.cut()
+    assert behind.item() == 6
+    dist.all_reduce(after := _integers(4), group=own)
+    assert after.item() == 8
+
+
 def the_watchdog_has_seen_an_error():
     aborter = _form_world()
     _used()
     libnccl.kill_peer(0)
     dist.all_reduce(torch.empty(1, device="cuda"), async_op=True)
     libnccl.report_network_error(0)
-    no_error = torch._C._distributed_c10d.ErrorType.SUCCESS
-    _until(lambda: dist.group.WORLD._get_backend(device.current()).get_error() != no_error)
+    _until(lambda: aborter.failed_link(Unanswered(0)) == "shared")
     _assert_recovers(aborter)
 
 

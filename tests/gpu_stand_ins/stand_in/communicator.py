@@ -13,6 +13,7 @@ from torch._C._distributed_c10d import ProcessGroupGloo, Work
 from stand_in import device_queue, graphs
 
 wait_for_gloo = Work.wait
+_RETRY_SECONDS = 1.0
 _LOST_PEER = re.compile("Connection|Read error|Socket|Broken pipe|Timed out|writev")
 
 
@@ -29,10 +30,14 @@ def _spoil(tensor):
 
 
 class Communicator:
+    completed = 0
+    """Kernels of this process."""
+
     def __init__(self, store, rank, size, timeout):
         """Blocks until all ranks have come. Until it returns there is nothing to abort."""
-        from megatron_ntp.compat.comm import abort
+        from megatron_ntp.compat.comm import abort, links
 
+        self._unanswered = links.Unanswered(_RETRY_SECONDS)
         self.rank, self.size, self.is_aborted = rank, size, False
         device_queue.drain()
         if rank == 0:
@@ -50,6 +55,13 @@ class Communicator:
             return ProcessGroupGloo(store, self.rank, self.size, timeout)
         except RuntimeError:
             _forever()  # NCCL's bootstrap has sockets of its own, and no deadline
+
+    def has_lost_a_link(self):
+        """InfiniBand gives up after its retries. NCCL records that, and the kernel spins on."""
+        from megatron_ntp.compat.comm import abort
+
+        sockets = self._sockets & abort._open_sockets() if self._running else ()
+        return bool(self._unanswered.among(descriptor for descriptor, _ in sockets))
 
     def launch(self, run, outputs, in_queue=True):
         """`run` returns the values of `outputs`, and leaves those alone: it may be abandoned."""
@@ -86,6 +98,7 @@ class Communicator:
                     return  # it hangs until the abort
                 self._running = None
                 self._end(kernel, outputs, values)
+                Communicator.completed += 1
             del entry, run, outputs, values
 
     def _attempt(self, run):

@@ -64,6 +64,8 @@ class _Scope(nullcontext):
 @functools.cache
 def _enumerated(pid):
     """CUDA numbers the GPUs once, when a process first needs one."""
+    if nvml.needs_reboot():
+        raise torch.AcceleratorError("CUDA error: initialization error")
     return nvml.visible()
 
 
@@ -98,6 +100,8 @@ def _properties(device=None):
 
 
 def _register(address, size, flags):
+    if graphs.is_capturing():  # on any thread, as captures are in global mode
+        return 900  # cudaErrorStreamCaptureUnsupported
     is_known = address in _pinned
     _pinned.add(address)
     return 712 if is_known else 0  # cudaErrorHostMemoryAlreadyRegistered

@@ -3,6 +3,7 @@
 As in PyTorch, `ProcessGroup` hands each call to a backend, so whatever wraps it wraps this too.
 """
 
+import json
 import os
 import threading
 from functools import partial, reduce
@@ -10,7 +11,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import FakeProcessGroup
+from torch._C._distributed_c10d import ErrorType, FakeProcessGroup
 
 from stand_in import device_queue
 from stand_in.communicator import Communicator, wait_for_gloo
@@ -246,6 +247,10 @@ class ProcessGroupNCCL:
         for comm in list(self._communicators.values()):
             comm.abort()
 
+    def get_error(self):
+        has_failed = any(comm.has_lost_a_link() for comm in list(self._communicators.values()))
+        return ErrorType.COMM_ERROR if has_failed else ErrorType.SUCCESS
+
     def shutdown(self):
         device_queue.drain_device()
         self.abort()
@@ -286,7 +291,13 @@ def _hand_over(name, method):
     setattr(dist.ProcessGroup, name, call)
 
 
+def _dump_trace(includeCollectives=True, onlyActive=False):
+    status = {"0": {"last_completed_collective": str(Communicator.completed)}}
+    return json.dumps({"pg_status": status}).encode()
+
+
 def install():
+    torch._C._distributed_c10d._dump_nccl_trace_json = _dump_trace
     register, wait = dist.ProcessGroup._register_backend, dist.Work.wait
 
     def register_backend(group, device, kind, backend):

@@ -13,7 +13,7 @@ import os
 import re
 import struct
 import uuid
-from ctypes import c_char_p, c_int, c_uint, c_void_p
+from ctypes import c_char_p, c_int, c_uint, c_ulonglong, c_void_p
 from functools import cache
 from pathlib import Path
 
@@ -24,6 +24,8 @@ HEALTHY = {
     "speed": 1,  # CUDA puts the fastest first, unless it is told to follow the bus
     "mig": False,
     "recovery_action": 0,
+    "ecc_errors": 0,
+    "xids": [],
     "links": [1] * 18,
     "cluster": 0,
     "clique": 0,
@@ -34,6 +36,7 @@ HEALTHY = {
 SUCCESS, UNINITIALIZED, INVALID_ARGUMENT, NOT_SUPPORTED, NO_PERMISSION = range(5)
 NOT_FOUND, INSUFFICIENT_SIZE, GPU_IS_LOST, VERSION_MISMATCH, UNKNOWN = 6, 7, 15, 25, 999
 _RECOVERY_ACTION_FIELD, _UNSIGNED_INT = 230, 1
+TIMEOUT, NODE_REBOOT, _XID_EVENTS = 10, 2, 8
 _FIELD_VALUE = struct.Struct("IIqqiiQ")
 _FABRIC = "16siIB"  # cluster, status, clique, state
 _FABRIC_BY_VERSION = {2: struct.Struct(f"I{_FABRIC}I"), 3: struct.Struct(f"I{_FABRIC}IB3x")}
@@ -60,10 +63,18 @@ def uuid_of(slot):
 
 def _slots():
     changes = _changes(os.environ.get("AS_ON_GPU_STATE"))
-    return [
+    gpus = [
         HEALTHY | {"slot": slot, "uuid": uuid_of(slot)} | changes.get(str(slot), {})
         for slot in range(int(os.environ.get("AS_ON_GPU_DEVICES", 64)))
     ]
+    # After Xid 79, or an ECC error that UVM sees, the driver marks every GPU of the node.
+    if any(gpu["bus"] == "lost" or gpu["recovery_action"] == NODE_REBOOT for gpu in gpus):
+        return [gpu | {"recovery_action": NODE_REBOOT} for gpu in gpus]
+    return gpus
+
+
+def needs_reboot():
+    return _slots()[0]["recovery_action"] == NODE_REBOOT
 
 
 def _counted():
@@ -158,7 +169,8 @@ class _Exported:
 
 
 class Library:
-    users = 0
+    def __init__(self):
+        self.users, self.event_sets = 0, []
 
     @_Exported(c_uint, needs_init=False)
     def nvmlInitWithFlags(self, flags):
@@ -216,6 +228,29 @@ class Library:
             is_known = field == _RECOVERY_ACTION_FIELD
             answer = (SUCCESS, gpu["recovery_action"]) if is_known else (NOT_SUPPORTED, 0)
             _write(address, _FIELD_VALUE.format, field, scope, 0, 0, _UNSIGNED_INT, *answer)
+
+    @_Exported(c_void_p, c_uint, c_uint, c_void_p)
+    def nvmlDeviceGetTotalEccErrors(self, handle, kind, counter, count):
+        _write(count, "Q", _gpu(handle)["ecc_errors"] * (kind == 1))
+
+    @_Exported(c_void_p)
+    def nvmlEventSetCreate(self, events):
+        self.event_sets.append(None)
+        _write(events, "P", len(self.event_sets))
+
+    @_Exported(c_void_p, c_ulonglong, c_void_p)
+    def nvmlDeviceRegisterEvents(self, handle, kinds, events):
+        if kinds != _XID_EVENTS:
+            raise _Refusal(NOT_SUPPORTED)
+        self.event_sets[events - 1] = handle, len(_gpu(handle)["xids"])  # earlier ones are not told
+
+    @_Exported(c_void_p, c_void_p, c_uint)
+    def nvmlEventSetWait_v2(self, events, data, milliseconds):
+        handle, told = self.event_sets[events - 1]
+        if told == len(xids := _gpu(handle)["xids"]):
+            raise _Refusal(TIMEOUT)
+        self.event_sets[events - 1] = handle, told + 1
+        _write(data, "PQQII", handle, _XID_EVENTS, xids[told], 2**32 - 1, 2**32 - 1)
 
     @_Exported(c_void_p, c_uint, c_void_p)
     def nvmlDeviceGetNvLinkState(self, handle, link, is_active):
