@@ -262,7 +262,7 @@ class Agent:
             case m.Begin() | m.Commit():
                 self._free_old_snapshots()
                 self._tell_ranks(order)
-            case m.PairStore(rank=rank):
+            case m.PairStore(rank=rank) | m.Awake(rank=rank):
                 self._tell(self._ranks.pids.get(rank), order)
             case m.TestLinks():
                 self._tell_ranks(order)

@@ -45,6 +45,8 @@ class Coordinator:
         self.commits, self.watchdog = Commits(), Watchdog(config.hang_timeout, clock)
         self._signals = Signals(self)
         self._last_awaited_storage: dict[int, float] = {}
+        self.last_sick: dict[int, float] = {}
+        self.drained_as_sick: set[int] = set()
         self.adopt(m.Marks())
         roster.down |= set(config.failed_ranks)
         self.state: State = Gathering(Incident(clock(), planned=True), roster.up)
@@ -108,6 +110,9 @@ class Coordinator:
             case m.Unwound(rank):
                 if isinstance(self.state, Gathering):
                     self.state.incident.unwound.add(rank)
+            case m.Awake(rank, generation):
+                if self._running(generation):
+                    self.send(self.roster.agent_of(rank), report)
             case m.PairStore():
                 report.address = self.roster.addresses[self.roster.agent_of(report.server)].address
                 self.send(self.roster.agent_of(report.rank), report)

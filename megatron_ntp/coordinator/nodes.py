@@ -15,12 +15,26 @@ _TIMEOUTS_OUT_IF_UNLINKED = 3
 
 
 def hear_of_sickness(job: "Coordinator", report: m.Sick) -> None:
+    if not report.needs_reboot and _are_most_groups_sick(job, report.rank):
+        while job.drained_as_sick:
+            job.restore(job.drained_as_sick.pop())
+        return
     if report.rank in job.marks.drained | job.roster.down:
         return
     if report.needs_reboot and job.can_run_without(job.roster.ranks_beside(report.rank)):
         job.interrupt(job.clock()).troubles[report.rank] = m.Trouble(report.cause, True)
-    else:
-        job.drain(report.rank, report.cause, report.is_slow)
+    elif job.drain(report.rank, report.cause, report.is_slow) is None:
+        job.drained_as_sick.add(report.rank)
+
+
+def _are_most_groups_sick(job: "Coordinator", rank: int) -> bool:
+    """Lately, and with this rank. That is the site's doing, as a power cap or a broken check is."""
+    job.last_sick[rank] = now = job.clock()
+    lately = now - 2 * job.config.health_check_interval
+    job.last_sick = {other: at for other, at in job.last_sick.items() if at > lately}
+    job.drained_as_sick &= job.last_sick.keys()
+    tp = job.topology.tp if job.topology else 1
+    return len({other // tp for other in job.last_sick}) > max(1, job.roster.world_size / tp / 2)
 
 
 def hear_of_links(job: "Coordinator", report: m.LinksTested) -> None:

@@ -226,6 +226,7 @@ class HealthyRole(Role):
             self.await_commit_before_drill()
         with self._measuring_loads():
             outcome = step()
+            self.process.pauses.await_word(self.generation.number)  # before the step is logged
             self._halt.safe_point()
         self._has_gradients = False
         if self.reshard:

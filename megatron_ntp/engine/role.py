@@ -35,6 +35,7 @@ from megatron_ntp.engine.trainer import (
 from megatron_ntp.engine.trial import Trials
 from megatron_ntp.engine.verification import Verifier, steps_between_checks
 from megatron_ntp.health.gpu_watch import GpuWatch
+from megatron_ntp.health.pauses import Pauses
 from megatron_ntp.health.storage_waits import StorageWaits
 from megatron_ntp.layout.shards import StageShards
 from megatron_ntp.model.fp8 import has_delayed_scaling
@@ -55,6 +56,7 @@ class Process:
     drills: Drills
     gpu_watch: GpuWatch
     storage_waits: StorageWaits
+    pauses: Pauses
     retained: RetainedState
     learnt: Learnt
     report_error: Callable[[BaseException], None]

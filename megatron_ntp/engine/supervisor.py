@@ -28,6 +28,7 @@ from megatron_ntp.errors import GenerationAborted
 from megatron_ntp.health import link_watch
 from megatron_ntp.health.error_reports import error_report
 from megatron_ntp.health.gpu_watch import GpuWatch
+from megatron_ntp.health.pauses import Pauses
 from megatron_ntp.health.storage_waits import StorageWaits
 from megatron_ntp.protocol.link import Link
 from megatron_ntp.protocol.messages import (
@@ -86,6 +87,7 @@ class Supervisor:
             self.drills,
             gpu_watch,
             waits,
+            Pauses(self.link, self.config.hang_timeout),
             self._retained,
             self._learnt,
             self._report_error,

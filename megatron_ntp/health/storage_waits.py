@@ -24,12 +24,13 @@ class StorageWaits:
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
-        self._since = began = time.monotonic()
+        outer = self._since
+        self._since = began = outer or time.monotonic()
         try:
             yield
         finally:
-            self._since = None
-            self._ended_seconds += time.monotonic() - began
+            self._since = outer
+            self._ended_seconds += 0 if outer else time.monotonic() - began
 
     @handles("RerunDataIterator.__next__")
     def read(self, stock: Callable[[Any], Any], batches: Any) -> Any:

@@ -258,6 +258,14 @@ class LinksTested(Message):
     """By partner."""
 
 
+class Awake(Message):
+    """The rank has stood still. The coordinator passes this back if its generation still runs."""
+
+    rank: int
+    generation: int
+    since: float
+
+
 class MirrorLags(Message):
     interval: int
     """With which training would not wait for it."""
@@ -733,10 +741,10 @@ class Denied(Message):
 
 type StepReport = StepStarted | StepEnded | Measured | Mirrored | Saved | Evaluated | Finished
 type HealthReport = Checked | Replayed | ErrorReport | Sick | AwaitsStorage | MirrorLags
-type StopReport = Halting | Unwound | Ready | PairStore | LinksTested
+type StopReport = Awake | Halting | Unwound | Ready | PairStore | LinksTested
 type RankReport = StopReport | Warm | StoreOpened | MayPublish | StepReport | HealthReport
 type Report = RankReport | Started | Died | Orphaned | Signalled | ExitSignal | Terminate
-type PassedOn = Warm | StoreOpened | PairStore | MayPublish | ExitSignal
+type PassedOn = Awake | Warm | StoreOpened | PairStore | MayPublish | ExitSignal
 type Announcement = Stop | HaltAt | TestLinks | Begin | Commit | Exit | PassedOn
 type Order = Announcement | Evict | Respawn | Retire | Leave | Remember
 

@@ -250,6 +250,22 @@ def slow_down_reads(first, stop, seconds, rank=RANK):
     GPTDataset.__getitem__ = slow
 
 
+def linger_after_update(step):
+    """Once, after the step's last collective."""
+    from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
+
+    advance = OptimizerParamScheduler.step
+
+    def lingering(self, increment):
+        advance(self, increment)
+        if increment and get_train_state().iteration + 1 == step and PROBE["lingers"][0] == RANK:
+            (DIRECTORY / "lingering").touch()
+            while not (DIRECTORY / "go on").exists():
+                time.sleep(0.01)
+
+    OptimizerParamScheduler.step = lingering
+
+
 def slow_down_saves(seconds):
     def on_open(event, details):
         if event == "open" and str(details[0]).endswith(".distcp") and "r" not in str(details[1]):
@@ -536,6 +552,8 @@ if "check_interval" in PROBE:
     role.steps_between_checks = lambda *args: PROBE["check_interval"]
 if "spike" in PROBE:
     plant_spike(*PROBE["spike"])
+if "lingers" in PROBE:
+    linger_after_update(PROBE["lingers"][1])
 if "slow_reads" in PROBE:
     slow_down_reads(*PROBE["slow_reads"])
 if "save_seconds" in PROBE:

@@ -41,6 +41,21 @@ def test_ranks_that_wake_in_mid_save_leave_the_checkpoint_alone(jobs, tmp_path):
     assert_same_curve(resumed, jobs.stock(TWO_NODES), first=6)
 
 
+def test_a_rank_that_wakes_adds_nothing_to_tensorboard(jobs, tmp_path):
+    flags = f"--tensorboard-dir {tmp_path}/board --tensorboard-queue-size 1 {QUICK}"
+    job = jobs.start(TWO_NODES.but(tp=1), flags, nodes=2, probe={"lingers": [1, 3]})
+    job.wait_until((job.log_dir / "lingering").exists)
+    time.sleep(1)  # for the writer's thread to catch up
+    job.signal_node(1, signal.SIGSTOP)
+    assert job.agents[0].wait(200) == 0
+    before = contents(tmp_path / "board")
+    (job.log_dir / "go on").touch()
+    for process in job.processes(1)[1:]:
+        process.resume()
+    time.sleep(1)
+    assert len(before) == 2 and contents(tmp_path / "board") == before
+
+
 def test_a_node_that_wakes_after_the_end_exits(jobs, tmp_path):
     saved, spec = tmp_path / "saved", TWO_NODES.but(steps=16)
     flags = f"--save {saved} --save-interval 4 --save-retain-interval 8 {QUICK}"

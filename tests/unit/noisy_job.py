@@ -32,7 +32,7 @@ class NoisyJob(SimulatedJob):
         self._slow_reader, self._slow_steps = 0, range(0)
 
     def run(self):
-        """A slow GPU shows only in a run of quiet steps, so a job with a fault goes on till then."""
+        """A slow GPU shows only in a run of quiet steps, so such a job goes on till then."""
         for _ in range(5000):
             is_long_enough = self.coordinator.commits.logged_iteration >= STEPS
             if self.coordinator.has_ended or (

@@ -352,6 +352,16 @@ def test_a_sick_gpu_is_drained_at_a_step_boundary(job):
     assert job.coordinator.layout.tp_sizes == (4, 4, 3)
 
 
+@pytest.mark.parametrize(("pause", "drained"), [(1, set()), (700, {1, 5, 9})])
+def test_what_makes_most_groups_sick_at_once_drains_none(pause, drained):
+    job = SimulatedJob(agents=4, tp=4)
+    job.gather()
+    for rank in (1, 5, 9):
+        job.tell(m.Sick(rank, "its GPU is a straggler", is_slow=True))
+        job.now += pause
+    assert job.coordinator.marks.drained == drained
+
+
 def test_the_last_rank_that_the_model_needs_is_not_drained():
     job = SimulatedJob(agents=1, tp=2)
     job.gather()

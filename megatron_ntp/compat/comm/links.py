@@ -21,8 +21,12 @@ def has_recorded_error(group: Any) -> bool:
 
 def _seconds_unanswered(descriptor: int) -> float:
     """At most. It is 0 unless the connection is retrying."""
-    with suppress(OSError), socket.fromfd(descriptor, socket.AF_INET, socket.SOCK_STREAM) as copy:
-        info = copy.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+    with suppress(OSError):
+        connection = socket.socket(fileno=descriptor)
+        try:
+            info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+        finally:
+            connection.detach()
         retransmits, probes, milliseconds = _TCP_INFO.unpack(info)
         return milliseconds / 1000 if retransmits or probes else 0.0
     return 0.0
