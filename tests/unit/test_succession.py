@@ -52,6 +52,7 @@ def test_a_successor_counts_its_predecessors_nan_strikes(job, in_mid_replay):
     def replay():
         for rank in world_of(job.coordinator.layout.teams[job.last_begin.replay.witness]):
             job.tell(m.Replayed(job.coordinator.generation, m.Reading(rank, 1.0)))
+        job.deliver_all()
 
     see_nan()
     if not in_mid_replay:
