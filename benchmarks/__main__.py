@@ -22,6 +22,7 @@ SECTIONS = (
     "short",
     "healthy",
     "degraded",
+    "shapes",
     "check",
     "goodput",
     "blend",

@@ -22,15 +22,17 @@ class Workload:
     dp: int
     microbatches: int
     """For each replica in each step. A microbatch is one sequence."""
+    pp: int = 1
     layers: int = 1
     width_per_rank: int = WIDTH_PER_RANK
     sequence: int = SEQUENCE
     is_moe: bool = False
     data: str = "--mock-data"
+    more_flags: str = ""
 
     @property
     def ranks(self) -> int:
-        return self.tp * self.dp
+        return self.tp * self.pp * self.dp
 
     @property
     def hidden(self) -> int:
@@ -65,6 +67,7 @@ class Workload:
             f"{batch} --train-iters 2000 --lr 1e-5 --log-interval 1 "
             "--eval-iters 0 --eval-interval 10000 --num-workers 0 "
             f"--no-create-attention-mask-in-dataloader {experts if self.is_moe else ''} "
+            f"--pipeline-model-parallel-size {self.pp} {self.more_flags} "
             + (f"{OVERLAPPED} --ddp-bucket-size {self.hidden**2}" if overlapped else "")
         )
 

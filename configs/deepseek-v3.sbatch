@@ -25,7 +25,7 @@ ntp_launch "${1:?give RUN_DIR}" "${2:?give the path of pretrain_gpt.py}" \
   --moe-router-num-groups 8 --moe-router-group-topk 4 --moe-router-topk-scaling-factor 2.5 \
   --moe-router-score-function sigmoid --moe-router-enable-expert-bias --moe-router-dtype fp32 \
   --moe-router-load-balancing-type seq_aux_loss --moe-aux-loss-coeff 1e-4 \
-  --tensor-model-parallel-size 2 --sequence-parallel --ntp-min-tp-size 2 \
+  --tensor-model-parallel-size 2 --sequence-parallel \
   --pipeline-model-parallel-size 16 \
   --decoder-first-pipeline-num-layers 3 --decoder-last-pipeline-num-layers 2 \
   --expert-model-parallel-size 32 --expert-tensor-parallel-size 1 \

@@ -56,7 +56,6 @@ overlap-grad-reduce: true
 overlap-param-gather: true
 enable-ntp: true
 ntp-batch-policy: auto  # Smaller batches while a GPU is out, and more steps, rather than slower ones.
-ntp-min-tp-size: 2  # A replica at TP1 would slow its whole team, and overflow memory.
 
 train-iters: 235240
 lr: 2.2e-4

@@ -24,6 +24,7 @@ overlap-param-gather: true
 enable-ntp: true
 ntp-batch-policy: shrink
 ntp-min-tp-size: 28
+ntp-keep-stages: true  # As in the paper.
 
 train-iters: 900000
 lr: 8e-5

@@ -101,6 +101,7 @@ class NtpConfig:
     )
     failed_ranks: Sequence[int] = _flag((), "start without these", type=_ranks, metavar="3,6")
     min_tp_size: int = _flag(1, "drop a replica below this degree", type=at_least(1), metavar="N")
+    keep_stages: bool = _flag(False, "never cut a pipeline's layers anew", action="store_true")
     batch_policy: str = _flag(
         "exact",
         "keep the global batch, give slow replicas less, or keep it while that is cheap",

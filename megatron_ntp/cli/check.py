@@ -24,7 +24,7 @@ from megatron_ntp.estimate.cost.loss import (
     estimate_loss,
     fatal_loss_warning,
 )
-from megatron_ntp.layout.placement import place
+from megatron_ntp.estimate.cost.planner import Planner
 from megatron_ntp.views import verdicts
 
 
@@ -107,6 +107,7 @@ def main(argv: list[str]) -> int:
         "ntp_batch_policy": config.batch_policy,
         "ntp_spares": config.spares,
         "ntp_min_tp_size": config.min_tp_size,
+        "ntp_keep_stages": config.keep_stages,
         "ntp_domain_size": config.domain_size,
         "ntp_snapshot_interval": config.snapshot_interval or 1,
     }
@@ -114,12 +115,14 @@ def main(argv: list[str]) -> int:
     # Unless the flag says otherwise, any rank is taken to be able to join any TP group.
     size = config.domain_size
     domains = [rank // size for rank in range(world_size)] if size else []
-    if not place(cost.job.topology(domains), config.failed_ranks):
+    topology = cost.job.topology(domains)
+    if not Planner(cost, topology.block).layout(topology, config.failed_ranks):
         reasons = {"--ntp-failed-ranks": "no replica can run without these ranks"}
         return _say_no(reasons, list(reasons), unknown, options.json)
     loss = estimate_loss(flags, world_size, hardware)
     if warning := fatal_loss_warning(cost, config.failed_ranks, domains):
-        loss = msgspec.structs.replace(loss, degraded_step_seconds=None, degraded_throughput=None)
+        ended = dict.fromkeys(["degraded_step_seconds", "degraded_throughput", "degraded_shape"])
+        loss = msgspec.structs.replace(loss, **ended)
     assumed = [verdicts.hardware_assumed(hardware), *assumptions(flags)]
     result = {"ok": True, "refused": [], "reasons": {}, "unknown": unknown}
     result |= msgspec.to_builtins(loss) | {"survives": not warning, "assumptions": assumed}

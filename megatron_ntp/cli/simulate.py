@@ -152,8 +152,8 @@ def _notes(scenario: Scenario, failures: Failures, trace: Trace | None) -> list[
     if not scenario.fits:
         size = scenario.cost.gpu_bytes(job.whole, job.teams)
         notes.append(f"Warning: even the healthy job does not fit; it needs {size / GIB:.0f} GiB.")
-    elif scenario.min_tp > job.min_tp:
-        notes.append(f"Below TP{scenario.min_tp} a replica does not fit in memory, and is dropped.")
+    elif not all(scenario.planner.has_room(each) for each, _ in scenario.after_one_loss.remains):
+        notes.append("A team that loses a GPU does not fit in memory, and is dropped.")
     if scenario.fits and job.teams > 1 and not scenario.cost.fits(job.whole, job.teams - 1):
         notes.append("Warning: with one team fewer, the optimizer does not fit, and the job waits.")
     if trace:

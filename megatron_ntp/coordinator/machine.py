@@ -9,11 +9,13 @@ from typing import Any, assert_never
 from msgspec.structs import asdict
 
 from megatron_ntp.config import NtpConfig
+from megatron_ntp.console import say
 from megatron_ntp.coordinator import ladder, nodes
 from megatron_ntp.coordinator.blame import Incident, Judge, Verdict, is_widespread
 from megatron_ntp.coordinator.commits import Commits
 from megatron_ntp.coordinator.halts import Halts
 from megatron_ntp.coordinator.inspection import Claim, Inspection
+from megatron_ntp.coordinator.layouts import Layouts
 from megatron_ntp.coordinator.replays import Replays
 from megatron_ntp.coordinator.retries import Retries
 from megatron_ntp.coordinator.roster import Roster
@@ -21,8 +23,9 @@ from megatron_ntp.coordinator.signals import Signals
 from megatron_ntp.coordinator.states import Ended, Gathering, Running, State
 from megatron_ntp.coordinator.warm_ups import WarmUps
 from megatron_ntp.coordinator.watchdog import STRANDED_SECONDS, Watchdog
+from megatron_ntp.layout.cuts import PLAIN
 from megatron_ntp.layout.mirror import Mirror, choose_buddies
-from megatron_ntp.layout.placement import Layout, Topology, place, world_of
+from megatron_ntp.layout.placement import Layout, Topology, world_of
 from megatron_ntp.protocol import messages as m
 
 _SECONDS_WORTH_A_LINE = 600.0
@@ -55,6 +58,7 @@ class Coordinator:
         self.generation = self.layout_generation = 0
         self._last_ready: m.Ready | None = None
         self._missing: list[int] = []
+        self._told_without: list[int] = []
         self._layout_suits: set[int] | None = None
         """The unavailable ranks for which the layout was last found to be the best."""
         self._idle_since: float | None = None
@@ -67,6 +71,7 @@ class Coordinator:
         self.roster.lost = marks.lost_agents
         self._judge = Judge(marks, self.roster.neighbours)
         self._replays, self.retries = Replays(marks, self.clock), Retries(marks, self.clock)
+        self._layouts = Layouts(marks)
         self.warm_ups = WarmUps(marks, self.config.warm_up_wait, self.clock)
 
     @property
@@ -203,6 +208,7 @@ class Coordinator:
         if isinstance(self.state, Gathering):
             self.state.patient_until += seconds
             self.state.culprit_known_at += seconds
+            self.state.stopped_at += seconds
 
     def admit(self, agent: int) -> list[m.Order]:
         """What a new agent has to be told first."""
@@ -263,7 +269,9 @@ class Coordinator:
         return None
 
     def can_run_without(self, ranks: set[int]) -> bool:
-        return bool(self.topology and place(self.topology, self._unavailable() | ranks))
+        return bool(
+            self.topology and self._layouts.best(self.topology, self._unavailable() | ranks)
+        )
 
     def _on_ready(self, ready: m.Ready) -> None:
         rank, roster = ready.rank, self.roster
@@ -271,6 +279,9 @@ class Coordinator:
             return
         self._last_ready, roster.gpus[rank] = ready, ready.gpu
         self.marks.has_masked_tokens |= ready.has_masked_tokens
+        self.marks.description = self.marks.description or ready.description
+        if ready.keeps_stages and (not self.layout or rank in self.layout.healthy_ranks):
+            self._layouts.keeps_stages = True
         if ready.domain:
             roster.fabrics[roster.agent_of(rank)] = ready.domain
         if rank in roster.returning:
@@ -296,7 +307,7 @@ class Coordinator:
 
     def _on_error(self, report: m.ErrorReport) -> None:
         rank, kind, state = report.rank, report.kind, self.state
-        if kind == "user" and self.layout and rank in world_of(self.layout.degraded):
+        if kind == "user" and self.layout and rank in self.layout.degraded_ranks:
             kind = report.kind = "error"  # the healthy teams may well do without this one
         is_the_jobs_own = kind == "user" or (self.layout is None and kind != "device")
         if rank in self.roster.down:
@@ -352,6 +363,7 @@ class Coordinator:
             rung = "local" if kept else "rebuild"
             self._log_reconfigured(report.iteration, seconds, restored, rung, kept)
         self._idle_since = None
+        self._log_outlook(self.layout)
 
     def _on_step_ended(self, report: m.StepEnded) -> None:
         if self._running(report.generation):
@@ -446,6 +458,7 @@ class Coordinator:
         halts = Halts(self.layout) if may_halt and self.layout else None
         self.state = Gathering(incident, self.roster.up - self.marks.absent, halts)
         self.state.patient_until = self.clock() + self.config.warm_up_wait
+        self.state.stopped_at, self._layouts.keeps_stages = self.clock(), False
         self.generation += 1
         self._idle_since = self._idle_since or self.clock()
         self._stop(may_halt=halts is not None)
@@ -468,13 +481,24 @@ class Coordinator:
     def _give_up_stranded(self) -> None:
         """TE's overlapped kernels each wait minutes for a lost peer. A new process is quicker."""
         state, halts = self.state, self._halts
-        if not (isinstance(state, Gathering) and halts and self._strands_peers):
+        if not (isinstance(state, Gathering) and halts and self.layout and self._strands_peers):
             return
+        if self.clock() - state.stopped_at > STRANDED_SECONDS and not state.link_test:
+            self._give_up_fused_degraded_teams(state, self.layout)
         if state.incident.has_culprit or state.incident.of_kind("device"):
             state.culprit_known_at = min(state.culprit_known_at, self.clock())
             if self.clock() - state.culprit_known_at > STRANDED_SECONDS:
                 stranded = state.waiting & halts.teammates(self.roster.down)
                 state.incident.stuck |= stranded
+                self._take_down(stranded)
+
+    def _give_up_fused_degraded_teams(self, state: Gathering, layout: Layout) -> None:
+        """They abort wherever they are, so one rank may leave the others in DeepEP's kernels."""
+        out_of_step = (state.incident.unwound | state.retained.keys()) - self.roster.down
+        for team, build in zip(layout.degraded_teams, layout.degraded_builds, strict=True):
+            if build.keeps_dispatcher and not out_of_step.issuperset(ranks := world_of(team)):
+                stranded = state.waiting.intersection(ranks) - self.warm_ups.warming
+                state.stranded |= stranded
                 self._take_down(stranded)
 
     def _tell_teams(self, halts: Halts, teams: Iterable[int]) -> None:
@@ -512,6 +536,8 @@ class Coordinator:
         self._take_next_rung(verdict, state)
         self.retire(self.marks.drained - self.roster.down)
         verdict.respawned |= self._stranded_with_their_buffers(state)
+        verdict.respawned |= state.stranded - verdict.blamed.keys() - self.marks.drained
+        state.stranded = set()
         self._take_down(verdict.respawned)
         self._command(m.Respawn, verdict.respawned)
         if not self._last_ready and verdict.respawned:
@@ -520,7 +546,10 @@ class Coordinator:
         if not self._last_ready:
             return self.fail("no rank got as far as training")
         if self.topology is None:
-            self.topology = self.roster.topology(self._last_ready.job, self.config)
+            topology = self.roster.topology(self._last_ready.job, self.config)
+            self.topology = self._layouts.with_chunks(topology)
+            if notice := self._layouts.cost_of_a_loss(self.topology):
+                say(notice)
         layout = self._best_layout()
         is_whole = layout and layout.has_nominal_shape(self.topology)
         if (incident.has_culprit or verdict.blamed) and self.marks.dropped and not is_whole:
@@ -555,9 +584,13 @@ class Coordinator:
 
     def _take_next_rung(self, verdict: Verdict, state: Gathering) -> None:
         for team, cause in verdict.dropped.items():
-            ranks = set(world_of(team))
+            assert self.layout
+            ranks, build = set(world_of(team)), self.layout.builds[self.layout.teams.index(team)]
             if self.warm_ups.is_only_warming_up(ranks):
                 self.marks.cold -= ranks  # it is whole, and can do without its rehearsal
+            elif build != PLAIN and not (self.marks.has_failed_shape or verdict.retry):
+                self.marks.has_failed_shape = True
+                self.log("retry", how="with damaged teams in the launched stages", cause=cause)
             else:
                 self.marks.dropped |= ranks
                 self.log("dropped", **self.roster.whereabouts(ranks), cause=cause)
@@ -621,7 +654,8 @@ class Coordinator:
         self.send(None, order)
 
     def _teams_that_retain(self, layout: Layout, retained: dict[int, int | None]) -> list[int]:
-        before = set(self.layout.healthy_teams) if self.layout else set()
+        is_alike = self.layout and self.layout.healthy_build == layout.healthy_build
+        before = set(self.layout.healthy_teams) if self.layout and is_alike else set()
         return [
             number
             for number, team in enumerate(layout.healthy_teams)
@@ -637,7 +671,7 @@ class Coordinator:
 
     def _best_layout(self) -> Layout | None:
         assert self.topology
-        layout = place(self.topology, self._unavailable(), self.layout)
+        layout = self._layouts.best(self.topology, self._unavailable(), self.layout)
         return layout and self.warm_ups.arrange(layout, self.topology)
 
     def _wants_another_layout(self) -> bool:
@@ -741,6 +775,18 @@ class Coordinator:
             kept_microbatches=0,  # a released field
             **asdict(restored),
         )
+
+    def _log_outlook(self, layout: Layout) -> None:
+        """Once for each set of missing ranks that leaves the job short of a whole team."""
+        assert self.topology
+        is_news, self._told_without = self._missing != self._told_without, self._missing
+        is_short = sum(layout.tp_sizes) < self.topology.nominal_size
+        if (
+            is_news
+            and is_short
+            and (found := self._layouts.outlook(self.topology, self._missing, layout))
+        ):
+            self.log("shrunk", **found._asdict())
 
     def _tp_sizes_in(self, iteration: int) -> tuple[int, ...]:
         assert self.layout

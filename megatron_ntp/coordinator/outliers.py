@@ -22,12 +22,21 @@ class Outliers:
 
     def __init__(self, layout: Layout) -> None:
         self._teams = [world_of(team) for team in layout.teams]
-        stages = range(len(layout.healthy[0]))
-        self._groups = [[ranks_in_stage(team, stage) for team in layout.teams] for stage in stages]
+        self._stages = [[ranks_in_stage(t, s) for s in range(len(t[0]))] for t in layout.teams]
+        is_alike = [build.chunks == layout.healthy_build.chunks for build in layout.builds]
+        self._groups: dict[int | None, list[list[int]]] = {
+            stage: [
+                own[stage] if alike else []
+                for own, alike in zip(self._stages, is_alike, strict=True)
+            ]
+            for stage in reversed(range(len(layout.healthy[0])))
+        }
+        """Each team's ranks in a stage, from the last. Teams of two cuts are compared whole."""
+        self._groups |= {} if all(is_alike) else {None: self._teams}
         self._last: tuple[int, int] | None = None
         """A step whose outlier was let pass, and its team."""
 
-    def _peaks(self, stage: int, readings: Readings) -> dict[int, float]:
+    def _peaks(self, stage: int | None, readings: Readings) -> dict[int, float]:
         """The largest norm in each team that has one."""
         peaks = {}
         for team, ranks in enumerate(self._groups[stage]):
@@ -50,13 +59,13 @@ class Outliers:
         if len(teams) != 1 or readings.keys() <= set(self._teams[teams[0]]):
             return Outlier(iteration, sorted(own), NAN)
         # From the last stage, as wrong gradients flow back into the earlier ones.
-        stages = (own.intersection(groups[teams[0]]) for groups in reversed(self._groups))
+        stages = map(own.intersection, reversed(self._stages[teams[0]]))
         ranks = sorted(next(filter(None, stages)))
         return self._in_team(teams[0], Outlier(iteration, ranks, NAN), readings)
 
     def find_spike(self, iteration: int, readings: Readings, innocent: float) -> Outlier | None:
         """`innocent` is how far out the data alone is known to take a team."""
-        for stage in reversed(range(len(self._groups))):
+        for stage in self._groups:
             if len(peaks := self._peaks(stage, readings)) < 2:
                 continue
             usual, groups = statistics.median_low(peaks.values()), self._groups[stage]

@@ -68,8 +68,9 @@ class Replays:
             return None
         for number, team in enumerate(layout.teams):
             if outlier.team.isdisjoint(world_of(team)):
-                self._awaited = set(world_of(team))
-                self._in_stage = set(ranks_in_stage(team, outlier.stage))
+                self._awaited, self._in_stage = set(world_of(team)), set(world_of(team))
+                if outlier.stage is not None and not layout.builds[number].chunks:
+                    self._in_stage = set(ranks_in_stage(team, min(outlier.stage, len(team[0]) - 1)))
                 return Replay(outlier.iteration, outlier.samples, number)
         return None
 

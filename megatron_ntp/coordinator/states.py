@@ -27,6 +27,9 @@ class Gathering:
     patient_until: float = math.inf
     """Then the job goes on without the ranks that are still warming up, if it can."""
     culprit_known_at: float = math.inf
+    stopped_at: float = math.inf
+    stranded: set[int] = field(default_factory=set)
+    """Ranks of degraded teams that were left in their dispatcher's kernels as the team aborted."""
     link_test: LinkTest | None = None
     """Once it has begun, `waiting` has the ranks that have yet to report on it."""
     has_majority: bool = False

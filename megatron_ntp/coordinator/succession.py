@@ -6,7 +6,6 @@ from dataclasses import replace
 from megatron_ntp.coordinator.blame import Incident
 from megatron_ntp.coordinator.machine import Coordinator
 from megatron_ntp.layout.mirror import Key
-from megatron_ntp.layout.placement import world_of
 from megatron_ntp.protocol import messages as m
 
 
@@ -56,7 +55,7 @@ def take_over(
         order = max(orders, key=lambda each: each.generation)
         successor.topology = order.topology
         successor.layout, successor.layout_generation = order.mirror.layout, order.generation
-        successor.warm_ups.warming = set(world_of(successor.layout.degraded))  # for all it knows
+        successor.warm_ups.warming = set(successor.layout.degraded_ranks)  # for all it knows
         known = {agent: address for agent, address in enumerate(order.agents) if address}
         roster.addresses = known | roster.addresses
     # A snapshot is overwritten only after a later commit is seen, so the latest seen is whole.

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Collection
 
+from megatron_ntp.layout.cuts import PLAIN
 from megatron_ntp.layout.placement import Layout, Topology, set_apart, world_of
 from megatron_ntp.protocol.messages import Marks
 
@@ -14,7 +15,7 @@ class WarmUps:
         """The layout's degraded ranks that have not yet rehearsed a step."""
         self._at_full_degree: set[int] = set()
         self._whole: set[int] = set()
-        """Those whose team lacks no rank."""
+        """Those whose team lacks no rank, and has a cold one."""
         self._deadline = math.inf
         self._first_steps: list[float] = []
 
@@ -31,13 +32,13 @@ class WarmUps:
 
     def begin(self, layout: Layout) -> None:
         self._marks.cold.difference_update(layout.healthy_ranks)
-        teams = (team for team in layout.degraded_teams if len(team) == layout.team)
-        whole = (t for t in teams if all(len(each[0]) == layout.healthy_degree for each in t))
-        self._whole = {rank for team in whole for rank in world_of(team)}
-        self.warming, self._deadline = set(world_of(layout.degraded)), math.inf
-        self._at_full_degree = set(
-            world_of([each for each in layout.degraded if len(each[0]) == layout.healthy_degree])
-        )
+        degree, size = layout.healthy_degree, len(world_of(layout.healthy_teams[0]))
+        teams = zip(map(world_of, layout.degraded_teams), layout.degraded_builds, strict=True)
+        whole = (ranks for ranks, build in teams if len(ranks) == size and build == PLAIN)
+        self._whole = {r for ranks in whole if self._marks.cold.intersection(ranks) for r in ranks}
+        self.warming, self._deadline = set(layout.degraded_ranks), math.inf
+        groups = (group for replica in layout.degraded for group in replica)
+        self._at_full_degree = {rank for group in groups if len(group) == degree for rank in group}
 
     def is_only_warming_up(self, team: set[int]) -> bool:
         """Whether this degraded team has all its ranks, and is set apart only for being cold."""

@@ -99,6 +99,14 @@ def uuid() -> str | None:
     return _uuid(torch.cuda.current_device()) if has_gpu() else None
 
 
+def kind() -> tuple[str, int] | None:
+    """The GPU's name, and its bytes of memory."""
+    if not has_gpu():
+        return None
+    properties = torch.cuda.get_device_properties(torch.cuda.current_device())
+    return properties.name, properties.total_memory
+
+
 class SideStream:
     """Runs copies beside training, after all that the training thread has queued so far."""
 

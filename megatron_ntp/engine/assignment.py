@@ -4,6 +4,7 @@ import itertools
 import statistics
 from collections.abc import Sequence
 from functools import cache
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -12,11 +13,59 @@ from megatron_ntp import device
 from megatron_ntp.engine.generation import Generation
 from megatron_ntp.engine.trainer import Settings
 from megatron_ntp.layout import batch
-from megatron_ntp.layout.batch import Share, TeamSamples
-from megatron_ntp.layout.granularity import Granularity
+from megatron_ntp.layout.batch import Pace, Share, TeamSamples
+from megatron_ntp.layout.cuts import Build
+from megatron_ntp.layout.granularity import GROWTHS, Granularity
 
 _WORTH_A_NEW_ASSIGNMENT = 0.03
 """A smaller change in a measured speed is taken for noise."""
+_TRANSFERS_WORTH_ONE = 0.25
+"""Likewise, in rounds."""
+FORWARD_SHARE = 1 / 3
+"""Of a microbatch's time."""
+
+
+class Timing(NamedTuple):
+    """One team's, in any unit of time."""
+
+    round: float
+    transfers: float = 0.0
+    """What they add to a step."""
+
+    def differs_from(self, other: "Timing") -> bool:
+        """Both are in a healthy team's rounds."""
+        is_other_pace = abs(1 - self.round / other.round) > _WORTH_A_NEW_ASSIGNMENT
+        return is_other_pace or abs(self.transfers - other.transfers) > _TRANSFERS_WORTH_ONE
+
+
+class _Team(NamedTuple):
+    replicas: int
+    granularity: Granularity
+    bubble: float
+    """The time that its pipeline takes to fill, in its own rounds."""
+    window: float
+    """The rounds behind which overlapped transfers can hide."""
+    recomputing: float
+    """The factor by which that lengthens a round."""
+    work: float
+    """The layers of its fullest stage, over the degree of its narrowest group."""
+
+
+def _team(generation: Generation, settings: Settings, degrees: list[int], build: Build) -> _Team:
+    cut = generation.topology.cut_of(build)
+    virtual, group = settings.virtual_stages or 1, settings.microbatch_group
+    if build.chunks:
+        virtual, group = build.virtual_stages, None
+    layers = cut.most_layers or 1
+    granularity = Granularity.of(cut.depth, virtual > 1, group)
+    return _Team(
+        len(degrees) // generation.topology.cp,
+        granularity,
+        (cut.depth - 1) / virtual,
+        granularity.window(virtual),
+        1 + FORWARD_SHARE * min(1, build.recomputed * virtual / layers),
+        layers / min(degrees),
+    )
 
 
 class Assigner:
@@ -25,22 +74,32 @@ class Assigner:
     def __init__(self, generation: Generation, settings: Settings, policy: str) -> None:
         layout, topology = generation.layout, generation.topology
         self._settings, self.policy = settings, policy
-        is_interleaved = bool(settings.virtual_stages)
-        self.granularity = Granularity.of(topology.pp, is_interleaved, settings.microbatch_group)
-        self.is_refined = False
+        self._teams = [
+            _team(generation, settings, [len(replica[0]) for replica in team], build)
+            for team, build in zip(layout.teams, layout.builds, strict=True)
+        ]
+        self.growth = 0.0
+        """Of the healthy teams' groups, once the assignment is refined."""
         self._has_masked_tokens = generation.has_masked_tokens
-        self.bubble = (topology.pp - 1) / (settings.virtual_stages or 1)
-        """The time that a pipeline takes to fill, in microbatches."""
-        self.team, self.teams = generation.team, len(layout.teams)
+        self.team, self.teams = generation.team, len(self._teams)
+        self.healthy_bubble, self.window = self._teams[0].bubble, self._teams[self.team].window
         self._healthy_teams, self._dp_rank = len(layout.healthy_teams), generation.dp_rank
-        self._dp_sizes = [len(team) // topology.cp for team in layout.teams]
         self._dp, self._cp = topology.dp // topology.cp, topology.cp
-        self._speeds = {0: [1.0] * self._healthy_teams}
+        self._timings = {0: [Timing(1.0)] * self._healthy_teams}
         """Of the teams that take part, by the first step that they hold for."""
-        self._degrees = [min(len(replica[0]) for replica in team) for team in layout.teams]
         self.is_stock = len(layout.healthy) == topology.dp
         self.has_degraded_teams = bool(layout.degraded)
         self._share = cache(self._work_out_share)
+
+    @property
+    def granularity(self) -> Granularity:
+        """This team's."""
+        return self._teams[self.team].granularity
+
+    def rounds_of_a_trial(self) -> float:
+        """For the slowest team, in a healthy one's."""
+        longest = max((each.granularity.least + each.bubble) * each.work for each in self._teams)
+        return longest / self._teams[0].work
 
     def first_undrawn_step(self, finished: int) -> int:
         """The loaders draw ahead under the present assignment, at most a step for each batch."""
@@ -54,71 +113,74 @@ class Assigner:
         stock's gradient only if all tokens count alike, as Megatron averages over each's own.
         """
         if self.granularity.least > 1:
-            # Twice the growth, as a degraded replica has more activations and no history.
-            growth = self.granularity.finer().longest_group / self.granularity.group - 1
-            vote = torch.tensor(int(device.has_room_for_peak(1 + 2 * growth)))
-            dist.all_reduce(vote := vote.to(device.current()), dist.ReduceOp.MIN)
-            if vote:
-                self.refine()
+            fits = (g for g in GROWTHS if device.has_room_for_peak(self.granularity.peak_factor(g)))
+            vote = torch.tensor(next(fits, 0.0), device=device.current())
+            dist.all_reduce(vote, dist.ReduceOp.MIN)
+            self.refine(vote.item())
         elif not self._has_masked_tokens:
-            self.refine()
+            self.refine(GROWTHS[-1])
 
-    def refine(self) -> None:
-        self.granularity, self.is_refined = self.granularity.finer(), True
+    def refine(self, growth: float) -> None:
+        """A degraded team has no history of its memory, so its groups grow by the least."""
+        for number, team in enumerate(self._teams if growth else ()):
+            own = growth if number < self._healthy_teams else GROWTHS[-1]
+            self._teams[number] = team._replace(granularity=team.granularity.finer(own))
+        self.growth = growth
         self._share.cache_clear()
 
     def admit(self, first_step: int) -> None:
-        """Assign to the degraded teams too. Until measured, each is as its narrowest group."""
-        self.revise(first_step, [1 / degree for degree in self._degrees])
+        """Assign to the degraded teams too. Until measured, each is as its busiest rank's work."""
+        self.revise(first_step, [Timing(each.work) for each in self._teams], has_backward=False)
 
-    def revise(self, first_step: int, seconds: Sequence[float]) -> None:
-        """Take the time that each team needs for a microbatch. Healthy teams count as equals."""
+    def revise(self, first_step: int, measured: Sequence[Timing], has_backward: bool) -> None:
+        """Healthy teams count as equals. Without backward, recomputation has not been timed."""
         healthy = self._healthy_teams
-        usual = statistics.median(seconds[:healthy])
-        speeds = [1.0] * healthy + [usual / each for each in seconds[healthy:]]
-        pairs = itertools.zip_longest(self._speeds[max(self._speeds)], speeds, fillvalue=0.0)
-        if any(abs(1 - before / now) > _WORTH_A_NEW_ASSIGNMENT for before, now in pairs):
-            self._speeds[first_step] = speeds
+        usual = statistics.median(each.round for each in measured[:healthy])
+        timings = [Timing(1.0)] * healthy
+        for team, (round_, transfers) in zip(
+            self._teams[healthy:], measured[healthy:], strict=True
+        ):
+            factor = 1 if has_backward else team.recomputing
+            timings.append(Timing(factor * round_ / usual, transfers / usual))
+        before = self._timings[max(self._timings)]
+        if len(before) < len(timings) or any(map(Timing.differs_from, before, timings)):
+            self._timings[first_step] = timings
 
     def share(self, nominal: int, step: int) -> Share:
         """This rank's, in a step in which stock gives `nominal` microbatches to each replica."""
         if step in self._settings.skipped_steps and not self.is_stock:
             return Share((), nominal * self._dp)
-        since = next(first for first in reversed(self._speeds) if first <= step)
-        parts = self._settings.microbatch_parts if self.is_refined else 1
+        since = next(first for first in reversed(self._timings) if first <= step)
+        parts = self._settings.microbatch_parts if self.growth else 1
         return self._share(nominal, since, self.policy, self._settings.micro_batch_size, parts)
 
     def evaluation_share(self, nominal: int, size: int) -> Share:
         """Only healthy teams evaluate, and always the whole batch."""
         return self._share(nominal, 0, "exact", size, 1)
 
+    def _pace(self, number: int, timing: Timing) -> Pace:
+        team, is_degraded = self._teams[number], number >= self._healthy_teams
+        fixed = team.bubble * timing.round + timing.transfers
+        return Pace(timing.round, fixed, team.replicas, team.granularity, is_degraded)
+
     def _work_out_share(
         self, nominal: int, since: int, policy: str, size: int, parts: int
     ) -> Share:
-        replicas, dp_size = self._dp_sizes[0], self._dp_sizes[self.team]
         if self.is_stock:
-            share = batch.stock_share(nominal, self.team * dp_size + self._dp_rank, self._dp, size)
-            run, stride = dp_size * size, self._dp * size
+            replicas = self._teams[0].replicas
+            share = batch.stock_share(nominal, self.team * replicas + self._dp_rank, self._dp, size)
+            run, stride = replicas * size, self._dp * size
             return share._replace(
                 of_team=TeamSamples(self.team * run, nominal * stride, run, stride)
             )
-        speeds = [
-            batch.pace(speed, nominal, self.bubble) * team_size / replicas
-            for speed, team_size in zip(self._speeds[since], self._dp_sizes, strict=False)
-        ]
-        # In turns, each of which is a microbatch for every replica of a healthy team.
-        total = nominal * self._dp // replicas
-        turns = batch.counts_under(
-            policy, total, nominal, speeds, self.granularity, self.bubble, parts
-        )
-        if any(each % 1 for each in turns):
-            share = batch.share_by_samples(turns, self.team, size)
+        paces = [*itertools.starmap(self._pace, enumerate(self._timings[since]))]
+        counts = batch.counts_under(policy, nominal * self._dp, nominal, paces, parts)
+        if any(each % 1 for each in counts):
+            share = batch.share_by_samples(counts, self.team, size)
         else:
-            counts = [int(each) * replicas for each in turns]
-            share = batch.share_of(
-                counts, self.team, dp_size, self._dp_rank, size, self.granularity
-            )
-        ends = (int(size * replicas * sum(turns[:end])) for end in (self.team, self.team + 1))
+            whole = [*map(int, counts)]
+            share = batch.share_of(whole, self.team, paces[self.team], self._dp_rank, size)
+        ends = (int(size * sum(counts[:end])) for end in (self.team, self.team + 1))
         return share._replace(of_team=TeamSamples(*ends))
 
     def gradient_weight(self, nominal: int, share: Share) -> float:

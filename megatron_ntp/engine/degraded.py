@@ -23,11 +23,13 @@ from megatron_ntp.engine.trainer import Built, Loop, Report, Schedule, StepOutco
 from megatron_ntp.engine.verification import Mismatch
 from megatron_ntp.errors import GenerationAborted
 from megatron_ntp.layout import coverage
+from megatron_ntp.layout.cuts import original_of, part_of
 from megatron_ntp.layout.shards import StageShards
 from megatron_ntp.model.token_groups import TokenGroups
 from megatron_ntp.protocol.messages import Warm
 from megatron_ntp.reshard.degraded_end import DegradedEnd
 from megatron_ntp.reshard.group import ReshardGroup, shares_of
+from megatron_ntp.reshard.stage_group import StageGroup
 
 _MADE_UP_WEIGHTS = 0.02
 
@@ -51,26 +53,34 @@ class DegradedRole(Role):
         generation, built = self.generation, super().set_up_model(set_up)
         self.fire_recovery_drill()
         ddp.stop_gathering_parameters(built.chunks)
-        generation.publish(f"shares{generation.link.rank}", shares_of(built.chunks))
-        shards, state = generation.fetch(f"stage{generation.stage}")
-        self.shards = StageShards.from_json(shards)
-        self._require_whole_tensors()
-        self.loop.load_state(state)
-        self.take_over_fp8_scales()
+        generation.publish(f"shares{generation.link.rank}", shares := shares_of(built.chunks))
+        stages = generation.stages_met_in(generation.layout)
+        shards, states = zip(*(generation.fetch(f"stage{stage}") for stage in stages), strict=True)
+        self._shards = dict(zip(stages, map(StageShards.from_json, shards), strict=True))
+        self.loop.load_state(states)
+        self._require_whole_tensors(shares)
+        self.keep_amaxes_in_team()
         parts = generation.layout.healthy_degree if self.loop.settings.sequence_parallel else 1
         token_groups = TokenGroups(unwrap_model(built.chunks[0]).padding, parts)
         generation.cleanup.enter_context(patches.handled_by(token_groups))
         return built
 
-    def _require_whole_tensors(self) -> None:
+    def _require_whole_tensors(self, own: coverage.Shares) -> None:
         generation = self.generation
         tp_groups = [
             replica[generation.stage] for replica in generation.layout.teams[generation.team]
         ]
-        if generation.link.rank == tp_groups[0][0]:
-            shares = [[generation.fetch(f"shares{rank}") for rank in group] for group in tp_groups]
-            if flaw := coverage.first_flaw(self.shards.params, shares):
-                raise Mismatch(f"its ranks do not hold the whole model: {flaw}")
+        if generation.link.rank != tp_groups[0][0]:
+            return
+        params = [param for shards in self._shards.values() for param in shards.params]
+        if generation.build.chunks:
+            parts = set(map(part_of, own))
+            params = [param for param in params if part_of(param.name) in parts]
+        if generation.cut.depth == 1:
+            params = [p for p in params if p.name in own or original_of(p.name) == p.name]
+        shares = [[generation.fetch(f"shares{rank}") for rank in group] for group in tp_groups]
+        if flaw := coverage.first_flaw(params, shares):
+            raise Mismatch(f"its ranks do not hold the whole model: {flaw}")
 
     @contextmanager
     def joining(self) -> Iterator[None]:
@@ -78,11 +88,18 @@ class DegradedRole(Role):
         if generation.follows_another and self._can_rehearse():  # at a launch, all start cold
             self._rehearse()
         generation.link.send(Warm(generation.link.rank, generation.number))
-        if generation.fetch("is refined"):
-            self.assigner.refine()
-        group, may_hook = generation.form_reshard_group(), not self.loop.settings.cuda_graphs
-        place = generation.tp_rank, generation.degree
-        self.connect(DegradedEnd(group, self.built.chunks, self.shards, *place, may_hook))
+        self.assigner.refine(generation.fetch("growth"))
+        stages = [
+            StageGroup(
+                generation.form_group_of(n), self._shards[n], generation.speaks_for_team_in(n)
+            )
+            for n in generation.healthy_stages
+        ]
+        place, may_hook = (
+            (generation.tp_rank, generation.degree),
+            not self.loop.settings.cuda_graphs,
+        )
+        self.connect(DegradedEnd(stages, self.built.chunks, *place, may_hook))
         self.begin_step()
         self.reseed()
         self.assigner.admit(self.loop.iteration() + 1)
@@ -116,12 +133,20 @@ class DegradedRole(Role):
     def exchange_news(self, reshard: ReshardGroup) -> None:
         """It waits here while the healthy ranks evaluate or save, and when they have finished."""
         chunks, optimizer, scheduler = self.built
-        news = StepNews(*reshard.news.receive())
-        self.loop.load_state(news.loop)
-        restore_scheduler(scheduler, news.scheduler)
-        optimizer.follow(news.optimizer)
-        if news.expert_biases:
-            torch._foreach_copy_(routers.expert_biases(chunks), news.expert_biases)
+        news = [*map(StepNews._make, self._hear_from_all(reshard))]
+        self.loop.load_state([each.loop for each in news])
+        restore_scheduler(scheduler, news[-1].scheduler)
+        optimizer.follow(news[-1].optimizer)
+        if theirs := {name: bias for each in news for name, bias in each.expert_biases.items()}:
+            for name, bias in routers.expert_biases(chunks).items():
+                bias.copy_(theirs[name])
+
+    def _hear_from_all(self, reshard: ReshardGroup) -> list[Any]:
+        """Each healthy stage's news, the nearest's last."""
+        generation = self.generation
+        news = [stage.news.receive() for stage in reshard.stages]
+        news.append(news.pop(generation.healthy_stages.index(generation.nearest_stage)))
+        return news
 
     def take_step(self, step: Callable[[], StepOutcome]) -> StepOutcome:
         drills, iteration = self.process.drills, self.loop.iteration()
@@ -150,7 +175,7 @@ class DegradedRole(Role):
         assert self.reshard
         if self._outcome is None:
             self.process.drills.fire("optimizer", self.loop.iteration() + 1)
-            self._outcome = StepOutcome(*self.reshard.news.receive())
+            self._outcome = StepOutcome(*self._hear_from_all(self.reshard)[-1])
         return self._outcome
 
     @contextmanager

@@ -36,5 +36,7 @@ class DegradedBuild:
         generation, settings, model = self._generation, self._settings, stock(UnevenGPTModel)
         model.tokens = settings.seq_length // generation.topology.cp
         model.tokens *= settings.micro_batch_size if settings.packs_sequences else 1
-        model.expert_loads = generation.fetch(f"loads{generation.stage}")
+        loads = (generation.fetch(f"loads{stage}") for stage in generation.healthy_stages)
+        model.expert_loads = {layer: tokens for each in loads for layer, tokens in each.items()}
+        model.build = generation.build
         return model

@@ -21,7 +21,7 @@ def measuring_loads(chunks: Chunks, loads: dict[int, list[float]]) -> Iterator[N
         counts[router.layer_number] = chosen.sum(0) + counts.get(router.layer_number, 0)
 
     with ExitStack() as hooks:
-        for router in routers.of(chunks):
+        for router in routers.of(chunks).values():
             hooks.enter_context(router.register_forward_hook(count))
         yield
     loads.update({layer: tokens.tolist() for layer, tokens in counts.items()})

@@ -13,7 +13,8 @@ from megatron_ntp import device, values
 from megatron_ntp.compat.comm.abort import Aborter
 from megatron_ntp.compat.comm.groups import serve_store, standalone_group
 from megatron_ntp.errors import GenerationAborted
-from megatron_ntp.layout.placement import ranks_in_stage, world_of
+from megatron_ntp.layout.cuts import nearest_stage, stages_met
+from megatron_ntp.layout.placement import Layout, ranks_in_stage, world_of
 from megatron_ntp.protocol.link import Link
 from megatron_ntp.protocol.messages import AgentAddress, Begin, Commit, StoreOpened
 from megatron_ntp.snapshots.store import MirrorClient
@@ -63,7 +64,12 @@ class Generation:
         is_stock = not self.is_degraded and self.layout.has_nominal_shape(self.topology)
         if self.topology.pipelines_first and is_stock:
             self.world = [rank for team in self.layout.healthy_teams for rank in world_of(team)]
-        self._reshard_ranks = ranks_in_stage(self.layout.healthy + self.layout.degraded, self.stage)
+        self.build = self.layout.builds[self.team]
+        self.cut = self.topology.cut_of(self.build)
+        self._healthy_cut = self.topology.cut_of(self.layout.healthy_build)
+        self.healthy_stages = stages_met(self.cut, self._healthy_cut)[self.stage]
+        """Those that have any of this rank's layers."""
+        self.nearest_stage = nearest_stage(self.cut, self._healthy_cut, self.stage)
 
     @property
     def is_over(self) -> bool:
@@ -74,9 +80,29 @@ class Generation:
         commit = self.link.latest_in(self.number, Commit)
         return commit.snapshot_interval if commit else self._first_interval
 
-    @property
+    @cached_property
     def group_rank(self) -> int:
-        return self._reshard_ranks.index(self.link.rank)
+        """A healthy rank's number in its stage."""
+        return ranks_in_stage(self.layout.healthy, self.stage).index(self.link.rank)
+
+    def stages_met_in(self, layout: Layout) -> list[int]:
+        """Its healthy stages that have any of this rank's layers, with the nearest last."""
+        theirs = self.topology.cut_of(layout.healthy_build)
+        nearest = nearest_stage(self.cut, theirs, self.stage)
+        return sorted(stages_met(self.cut, theirs)[self.stage], key=nearest.__eq__)
+
+    def speaks_for_team_in(self, healthy_stage: int) -> bool:
+        return nearest_stage(self._healthy_cut, self.cut, healthy_stage) == self.stage
+
+    def degraded_groups_in(self, healthy_stage: int) -> list[tuple[int, ...]]:
+        """The TP groups that have any of its layers."""
+        layout, cut_of = self.layout, self.topology.cut_of
+        return [
+            replica[stage]
+            for team, build in zip(layout.degraded_teams, layout.degraded_builds, strict=True)
+            for stage in stages_met(self._healthy_cut, cut_of(build))[healthy_stage]
+            for replica in team
+        ]
 
     @property
     def ranks_that_rebuild(self) -> list[int]:
@@ -170,9 +196,12 @@ class Generation:
         store.set_timeout(_NO_TIMEOUT)
         return store
 
-    def form_reshard_group(self) -> dist.ProcessGroup:
-        store = dist.PrefixStore(f"reshard{self.stage}", self._store)
-        group = standalone_group(store, self.group_rank, len(self._reshard_ranks), _NO_TIMEOUT)
+    def form_group_of(self, healthy_stage: int) -> dist.ProcessGroup:
+        """Form them in the order of the stages."""
+        ranks = ranks_in_stage(self.layout.healthy, healthy_stage)
+        ranks += [rank for group in self.degraded_groups_in(healthy_stage) for rank in group]
+        store = dist.PrefixStore(f"reshard{healthy_stage}", self._store)
+        group = standalone_group(store, ranks.index(self.link.rank), len(ranks), _NO_TIMEOUT)
         self.aborter.adopt(group)
         return group
 

@@ -23,10 +23,13 @@ from megatron_ntp.engine.role import Process, Role, StepNews
 from megatron_ntp.engine.trainer import Built, Loop, Report, Schedule, StepOutcome
 from megatron_ntp.errors import UnknownLoop
 from megatron_ntp.model.audit import audit
+from megatron_ntp.model.fp8 import has_delayed_scaling
 from megatron_ntp.protocol.messages import ExitSignal, Restored, StepStarted, Warm
 from megatron_ntp.reshard import shards
 from megatron_ntp.reshard.group import DegradedRank, ReshardGroup
 from megatron_ntp.reshard.healthy_end import HealthyEnd
+from megatron_ntp.reshard.stage_group import StageGroup
+from megatron_ntp.snapshots.scales import Fp8Scales
 from megatron_ntp.snapshots.settings import OptimizerSettings
 from megatron_ntp.snapshots.state import TrainingState
 
@@ -42,7 +45,7 @@ class HealthyRole(Role):
         self._joining_step: int | None = None
         self._began_joining: float | None = None
         self._has_gradients = False
-        self._has_microbatches_in_flight = generation.topology.pp > 1 or loop.settings.plans_passes
+        self._has_microbatches_in_flight = generation.cut.depth > 1 or loop.settings.plans_passes
 
     # Set-up.
 
@@ -63,7 +66,9 @@ class HealthyRole(Role):
         self._state = TrainingState(*built, self._optimizer_settings)
         self.readings.watch_reductions(built.chunks)
         self.shards = shards.describe(built.chunks)
-        self.take_over_fp8_scales()
+        self.keep_amaxes_in_team()
+        if has_delayed_scaling(built.chunks[0].config):
+            self.scales = Fp8Scales(built.chunks, self.shards)
         self._mirroring = Mirroring(
             generation,
             self.loop,
@@ -152,14 +157,15 @@ class HealthyRole(Role):
     def _open_reshard_group(self) -> None:
         generation = self.generation
         if dist.get_rank() == 0:
-            generation.publish("is refined", self.assigner.is_refined)
+            generation.publish("growth", self.assigner.growth)
         degraded = [
             DegradedRank(tp_rank, len(group), generation.fetch(f"shares{rank}"))
-            for group in (replica[generation.stage] for replica in generation.layout.degraded)
+            for group in generation.degraded_groups_in(generation.stage)
             for tp_rank, rank in enumerate(group)
         ]
-        group, may_hook = generation.form_reshard_group(), not self.loop.settings.cuda_graphs
-        self.connect(HealthyEnd(group, self.built.chunks, self.shards, degraded, may_hook))
+        self._stage = StageGroup(generation.form_group_of(generation.stage), self.shards)
+        may_hook = not self.loop.settings.cuda_graphs
+        self.connect(HealthyEnd(self._stage, self.built.chunks, degraded, may_hook))
 
     # A step.
 
@@ -188,7 +194,7 @@ class HealthyRole(Role):
 
     def exchange_news(self, reshard: ReshardGroup) -> None:
         chunks, optimizer, scheduler = self.built
-        reshard.news.send(
+        self._stage.news.send(
             lambda: StepNews(
                 self.loop.state(),
                 remote_optimizer.describe(optimizer),
@@ -230,7 +236,7 @@ class HealthyRole(Role):
             self._halt.safe_point()
         self._has_gradients = False
         if self.reshard:
-            self.reshard.news.send(lambda: outcome)
+            self._stage.news.send(lambda: outcome)
         if self.generation.link.latest(ExitSignal):
             self.loop.request_exit()
         return outcome

@@ -13,7 +13,6 @@ from megatron_ntp.engine import generators
 from megatron_ntp.engine.generation import Generation
 from megatron_ntp.engine.trainer import Loop
 from megatron_ntp.layout.mirror import Key, Mirror
-from megatron_ntp.layout.placement import ranks_in_stage
 from megatron_ntp.layout.shards import StageShards
 from megatron_ntp.protocol.messages import Commit, Mirrored, MirrorLags, Restored
 from megatron_ntp.snapshots import budget
@@ -42,7 +41,7 @@ class Mirroring:
         self._generators: generators.State | None = None
         if scales:
             scales.capture()  # a checkpoint's, if one was loaded
-            state.buffers.append(scales.table)
+            state.buffers.update(scales.entries())
         agent = generation.agent_of(generation.link.rank)
         stores = [generation.connect_mirror(holder) for holder in generation.mirror.holders(agent)]
         key = Key(generation.number, generation.link.rank, 0)
@@ -70,18 +69,19 @@ class Mirroring:
         self._generation.link.send(MirrorLags(steps))
 
     def restore(self, mirror: Mirror, after_loop_state: Callable[[], None]) -> Restored:
-        generation = self._generation
-        writers = ranks_in_stage(mirror.layout.healthy, generation.stage)
-        connect = cache(generation.connect_mirror)
-        agent = generation.agent_of(generation.link.rank)
-        reader = SnapshotReader(mirror, writers, generation.agent_of, connect, agent)
-        place = generation.link.rank, generation.group_rank
-        self._loop.load_state(reader.numbers(*place)["loop"])
+        generation, old, new = self._generation, mirror.layout, self._generation.layout
+        stages = generation.stages_met_in(old)
+        place, connect = (
+            (generation.link.rank, generation.group_rank),
+            cache(generation.connect_mirror),
+        )
+        reader = SnapshotReader(mirror, stages, place, generation.agent_of, connect)
+        self._loop.load_state([numbers["loop"] for numbers in reader.numbers()])
         after_loop_state()
-        old, new = mirror.layout, generation.layout
-        if (old.healthy_degree, old.team) == (new.healthy_degree, new.team) and not new.degraded:
-            self._generators = reader.numbers_in_place_of(generation.group_rank)["generators"]
-        reader.restore(self._state, self._shards, *place)
+        shapes = {(each.healthy_degree, each.team, each.healthy_build) for each in (old, new)}
+        if len(shapes) == 1 and not new.degraded:
+            self._generators = reader.numbers_in_its_place()["generators"]
+        reader.restore(self._state, self._shards)
         if self._loop.settings.gathers_in_fp8:
             self.share_scales()  # the weights are quantized with them
         self._state.rebuild_parameters()

@@ -37,7 +37,6 @@ from megatron_ntp.engine.verification import Verifier, steps_between_checks
 from megatron_ntp.health.gpu_watch import GpuWatch
 from megatron_ntp.health.pauses import Pauses
 from megatron_ntp.health.storage_waits import StorageWaits
-from megatron_ntp.layout.shards import StageShards
 from megatron_ntp.model.fp8 import has_delayed_scaling
 from megatron_ntp.protocol.messages import Replay, Replayed
 from megatron_ntp.reshard.group import ReshardGroup
@@ -68,13 +67,12 @@ class StepNews(NamedTuple):
     loop: LoopState
     optimizer: dict[str, Any]
     scheduler: dict[str, Any]
-    expert_biases: list[Any]
+    expert_biases: dict[str, Any]
 
 
 class Role:
     built: Built
     trials: Trials
-    shards: StageShards
 
     def __init__(self, generation: Generation, loop: Loop, process: Process) -> None:
         self.generation, self.loop, self.process = generation, loop, process
@@ -83,6 +81,7 @@ class Role:
         generation.cleanup.enter_context(patches.handled_by(self.readings))
         self._guard = LockstepGuard(generation, self.assigner.is_stock)
         self.scales: Fp8Scales | None = None
+        """A healthy rank's, under delayed scaling."""
         self.reshard: ReshardGroup | None = None
         self._has_begun_step = self.is_in_step = False
         self._steps_together = 0
@@ -114,15 +113,11 @@ class Role:
         resume = self.generation.resume
         self.process.drills.fire("recovery", resume.iteration + 1 if resume else 0)
 
-    def take_over_fp8_scales(self) -> None:
-        """If the model has delayed scaling."""
-        if not has_delayed_scaling(self.built.chunks[0].config):
-            return
-        if not self.assigner.is_stock:
-            # TE reduces amaxes in each microbatch, of which replicas now have unequal numbers.
+    def keep_amaxes_in_team(self) -> None:
+        """TE reduces them in each microbatch, of which replicas now have unequal numbers."""
+        if has_delayed_scaling(self.built.chunks[0].config) and not self.assigner.is_stock:
             for chunk in self.built.chunks:
                 unwrap_model(chunk).config.tp_only_amax_red = True
-        self.scales = Fp8Scales(self.built.chunks, self.shards)
 
     def reseed(self) -> None:
         """Fresh dropout masks, which differ between ranks just where stock's do."""
@@ -143,10 +138,11 @@ class Role:
         self.reshard = reshard
         self.generation.cleanup.callback(reshard.close)
         self._runner.connect(reshard)
-        self._verifier = Verifier(self.generation, self.trials, self.shards, reshard)
-        if self.scales:
-            reshard.largest(self.scales.table)
-            self.scales.apply()
+        self._verifier = Verifier(self.generation, self.trials, reshard)
+        for stage in reshard.stages if has_delayed_scaling(self.built.chunks[0].config) else ():
+            scales = self.scales or Fp8Scales(self.built.chunks, stage.shards)
+            stage.largest(scales.table)
+            scales.apply()
 
     # A step.
 
@@ -201,9 +197,9 @@ class Role:
         if not self.reshard:
             return False
         if not self._steps_together:
-            check = self.assigner.granularity.least + self.assigner.bubble
+            check = self.assigner.rounds_of_a_trial()
             check *= 1 if len(self.generation.layout.healthy_teams) > 1 else 2  # with the nudge
-            step = self.loop.microbatches() + self.assigner.bubble
+            step = self.loop.microbatches() + self.assigner.healthy_bubble
             has_graphs = bool(self.loop.settings.cuda_graphs)
             self._check_interval = steps_between_checks(check, step, has_graphs)
         return self._steps_together % self._check_interval == 0

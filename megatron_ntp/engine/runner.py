@@ -21,7 +21,7 @@ from megatron_ntp.engine.trial import Trials
 from megatron_ntp.errors import RepeatStep, UserError
 from megatron_ntp.layout.batch import Microbatch, Share, TeamSamples
 from megatron_ntp.reshard import figures
-from megatron_ntp.reshard.balance import GlobalBalance
+from megatron_ntp.reshard.balance import GlobalBalance, balances_globally
 from megatron_ntp.reshard.figures import Figure, Kind
 from megatron_ntp.reshard.group import ReshardGroup
 
@@ -114,7 +114,7 @@ class Runner:
         self._reshard: ReshardGroup | None = None
         self._speed: SpeedMeter | None = None
         self._balance: GlobalBalance | None = None
-        if not assigner.is_stock and routers.balancing_globally(self.chunks):
+        if not assigner.is_stock and balances_globally(self._configs[0]):
             is_exact = assigner.policy == "exact"
             self._balance = GlobalBalance(self.chunks, self._replicas, is_exact, generation.cleanup)
             trials.balance = self._balance
@@ -132,12 +132,14 @@ class Runner:
         nominal, rounds = options["num_microbatches"], len(share.microbatches)
         config, forward_step = get_model_config(self.chunks[0]), options["forward_step_func"]
         changes: dict[str, Any] = {}
-        if not self._assigner.is_stock:
+        if not self._assigner.is_stock or self.generation.build.chunks:
             changes = scheduling.options_for(rounds, self._assigner.granularity)
-            if not self.is_per_token:
-                scale = scheduling.scaling_like_stock(config.grad_scale_func, rounds / nominal)
-                changes["grad_scale_func"] = scale
-                self._weigh_gradients(self._assigner.gradient_weight(nominal, share))
+        if not (self._assigner.is_stock or self.is_per_token):
+            scale = scheduling.scaling_like_stock(config.grad_scale_func, rounds / nominal)
+            changes["grad_scale_func"] = scale
+            self._weigh_gradients(self._assigner.gradient_weight(nominal, share))
+        if self._reshard and self.generation.layout.has_two_cuts:
+            changes["grad_sync_func"] = None  # it would put off a stage's turn in the model's order
         if self.generation.is_degraded:
             options |= scheduling.shapes_between_stages(self.chunks, self.loop.settings)
         if self._reshard:

@@ -14,7 +14,7 @@ import torch
 from megatron.core.utils import unwrap_model
 
 from megatron_ntp import values
-from megatron_ntp.compat.mcore import hooks
+from megatron_ntp.compat.mcore import hooks, names
 from megatron_ntp.compat.stdlib import UNSET, set_attributes
 from megatron_ntp.engine.generation import Generation
 from megatron_ntp.engine.references import References
@@ -36,6 +36,10 @@ def _differing(now: Mapping[str, Any], before: Mapping[str, Any]) -> list[str]:
     if len(now) == len(before) and all(map(operator.is_, now.values(), before.values())):
         return []
     return [name for name, value in now.items() if before.get(name, UNSET) is not value]
+
+
+def _any_expert(name: str) -> str:
+    return _EXPERT_NUMBER.sub("*", name)  # a rank's experts change with the layout
 
 
 class _Options:
@@ -66,18 +70,21 @@ class _Model:
     def __init__(self, built: Built) -> None:
         self.modules: list[tuple[str, torch.nn.Module]] = []
         self.params: list[tuple[str, torch.nn.Parameter]] = []
-        for index, model in enumerate(map(unwrap_model, built.chunks)):
-            self.modules += [(self._name(index, n), each) for n, each in model.named_modules()]
-            self.params += [(self._name(index, n), each) for n, each in model.named_parameters()]
-        self.owners: list[tuple[str, hooks.Owner]] = [*self.modules, *self.params]
+        self.owners: list[tuple[str, hooks.Owner]] = []
+        """By their places in a stage, which any other stage has too."""
+        for chunk, model in enumerate(map(unwrap_model, built.chunks)):
+            modules, params = [*model.named_modules()], [*model.named_parameters()]
+            self.modules += [(self._name(model, chunk, n), each) for n, each in modules]
+            self.params += [(self._name(model, chunk, n), each) for n, each in params]
+            self.owners += [(f"{chunk}.{_any_expert(n)}", each) for n, each in modules + params]
         self._is_trainable = [param.requires_grad for _, param in self.params]
         self.trainable: dict[str, bool] = {}
         self.edits: dict[str, dict[str, Any]] = {}
         self._originals: dict[tuple[torch.nn.Module, str], Any] = {}
 
     @staticmethod
-    def _name(chunk: int, name: str) -> str:
-        return f"{chunk}.{_EXPERT_NUMBER.sub('*', name)}"  # a rank's experts change with the layout
+    def _name(model: torch.nn.Module, chunk: int, name: str) -> str:
+        return _any_expert(names.in_whole_model(model, chunk, name))
 
     def changes(self) -> dict[str, Any]:
         for (name, param), at_first in zip(self.params, self._is_trainable, strict=True):
@@ -89,9 +96,9 @@ class _Model:
         }
 
     def apply(self, changes: Mapping[str, Any]) -> None:
-        self.trainable |= changes["trainable"]
         for name, param in self.params if changes["trainable"] else ():
-            param.requires_grad_(changes["trainable"].get(name, param.requires_grad))
+            if name in changes["trainable"]:
+                self.trainable[name] = param.requires_grad = changes["trainable"][name]
         for name, module in self.modules if changes["edits"] else ():
             for key, value in changes["edits"].get(name, {}).items():
                 self._originals.setdefault((module, key), vars(module).get(key, UNSET))
@@ -109,7 +116,7 @@ class _Model:
                     continue
                 self._originals.setdefault((module, key), attributes.get(key, UNSET))
                 if callable(value := vars(module)[key]):
-                    replaced.append(f"{name.partition('.')[2]}.{key}".lstrip("."))
+                    replaced.append(re.sub(r"^chunk \d+\.+", "", f"{name}.{key}"))
                 elif carries and type(value) in values.SCALARS:
                     self.edits.setdefault(name, {})[key] = value
 
@@ -131,7 +138,7 @@ class ScriptState:
         """What the script did when this process began to train."""
         self._hooks: list[tuple[str, hooks.Hook]] = []
         self._options: dict[str, _Options] | None = None
-        self._waiting: Changes = {}
+        self._waiting: list[Changes] = []
 
     def attach(self, built: Built, generation: Generation) -> None:
         """Call this for each generation's model, before the script sees it."""
@@ -144,7 +151,7 @@ class ScriptState:
                 functions = [hook.table.get(hook.number) for _, hook in self._hooks]
                 self._references.take_from(built, [*self._namespaces.values(), functions])
                 hooks.forget_all_but([hook for _, hook in self._hooks])
-            self._options, self._waiting = None, {}
+            self._options, self._waiting = None, []
             del self._model
 
         generation.cleanup.callback(detach)
@@ -152,6 +159,10 @@ class ScriptState:
     @property
     def is_training(self) -> bool:
         return self._options is not None
+
+    @property
+    def has_started_without_hooks(self) -> bool:
+        return self._from_start is not None and not self._hooks
 
     def start_training(
         self,
@@ -168,7 +179,8 @@ class ScriptState:
             for name, owner in self._model.owners if self._hooks else ():
                 for hook in (hook for place, hook in self._hooks if place == name):
                     hook.add_to(owner)
-        self.apply(self._waiting)
+        for changes in self._waiting:
+            self.apply(changes)
 
     def _start_process(self, first_callbacks: Callable[[], None]) -> None:
         owners = self._model.owners
@@ -192,15 +204,15 @@ class ScriptState:
 
     def changes(self) -> Changes:
         if self._options is None:
-            return self._waiting
+            return self._waiting[-1] if self._waiting else {}
         changes = {name: found for name, each in self._options.items() if (found := each.changes())}
         changes |= {name: each.changes() for name, each in self._variables.items()}
         return changes | {"model": self._model.changes()}
 
     def apply(self, changes: Changes) -> None:
-        """At once, or when training starts."""
+        """One stage's, at once or when training starts."""
         if self._options is None:
-            self._waiting = changes
+            self._waiting.append(changes)
         elif changes:
             self._model.apply(changes["model"])
             for name, options in self._options.items():

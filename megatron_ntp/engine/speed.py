@@ -1,6 +1,7 @@
 """While a team is degraded, measures each team's speed, so that the assignment follows it."""
 
 import statistics
+from collections import defaultdict
 from typing import Any
 
 import torch
@@ -8,8 +9,8 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 
 from megatron_ntp import device
-from megatron_ntp.engine.assignment import Assigner
-from megatron_ntp.engine.trainer import ForwardStep
+from megatron_ntp.engine.assignment import FORWARD_SHARE, Assigner, Timing
+from megatron_ntp.engine.trainer import Data, ForwardStep
 from megatron_ntp.reshard.group import ReshardGroup
 
 TIMED_STEPS = 8
@@ -21,6 +22,7 @@ class SpeedMeter:
     """Only forward passes are timed: unlike backward, they never wait for another team.
 
     Where a schedule runs the two within each other, it times from one's start to the next one's.
+    Transfers are timed apart, by passing the parameters once more while no team computes.
     """
 
     def __init__(self, assigner: Assigner, reshard: ReshardGroup, times_both_passes: bool) -> None:
@@ -30,21 +32,23 @@ class SpeedMeter:
             times_both_passes,
         )
         self._steps = 0
-        self._laps: list[device.Lap] = []
+        self._laps: dict[int, list[device.Lap]] = defaultdict(list)
+        """By chunk."""
 
     def timed(self, forward_step: ForwardStep) -> ForwardStep:
         """For one step."""
-        running: list[device.Lap] = []
+        running: list[tuple[int, device.Lap]] = []
 
         def end_lap() -> None:
             if running:
-                running[0].__exit__()
-                self._laps.append(running.pop())
+                chunk, lap = running.pop()
+                lap.__exit__()
+                self._laps[chunk].append(lap)
 
-        def timed_step(*args: Any, **kwargs: Any) -> Any:
+        def timed_step(data: Data, chunk: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
             end_lap()
-            running.append(device.Lap().__enter__())
-            result = forward_step(*args, **kwargs)
+            running.append((id(chunk), device.Lap().__enter__()))
+            result = forward_step(data, chunk, *args, **kwargs)
             if not self._times_both_passes:
                 end_lap()
             return result
@@ -53,18 +57,26 @@ class SpeedMeter:
 
     def step_ended(self, step: int) -> None:
         if self._steps % PERIOD == TIMED_STEPS:
-            seconds = self._slowest_in_each_team()
-            if all(each > 0 for each in seconds):  # after a cut, some are missing or NaN
-                self._assigner.revise(self._assigner.first_undrawn_step(step), seconds)
+            timings = self._slowest_in_each_team()
+            # After a cut, some are missing or NaN.
+            if all(each.round > 0 and each.transfers >= 0 for each in timings):
+                first_step = self._assigner.first_undrawn_step(step)
+                self._assigner.revise(first_step, timings, self._times_both_passes)
         self._steps += 1
 
-    def _slowest_in_each_team(self) -> list[float]:
-        seconds = torch.zeros(self._assigner.teams, device=device.current())
-        laps = [lap.seconds() for lap in self._laps]
-        # The longer half has both passes: a pipeline that is filling has only forward.
-        laps = sorted(laps)[len(laps) // 2 :] if self._times_both_passes else laps
-        seconds[self._assigner.team] = statistics.median(laps or [0.0])
+    def _round_seconds(self, laps: list[device.Lap]) -> float:
+        """Of one chunk."""
+        seconds = sorted(lap.seconds() for lap in laps)
+        if self._times_both_passes:  # the longer half has both: a filling pipeline has only forward
+            return statistics.median(seconds[len(seconds) // 2 :])
+        return statistics.median(seconds) / FORWARD_SHARE
+
+    def _slowest_in_each_team(self) -> list[Timing]:
+        round_ = sum(map(self._round_seconds, self._laps.values()))
         self._laps.clear()
+        seconds = torch.zeros(self._assigner.teams, 2, device=device.current())
+        transfers = self._reshard.time_transfers(round_ * FORWARD_SHARE * self._assigner.window)
+        seconds[self._assigner.team] = seconds.new_tensor([round_, transfers])
         stages = parallel_state.get_pipeline_model_parallel_group()
         dist.all_reduce(seconds, dist.ReduceOp.MAX, stages)
-        return self._reshard.largest(seconds).tolist()
+        return [*map(Timing._make, self._reshard.largest(seconds).tolist())]

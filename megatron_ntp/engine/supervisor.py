@@ -126,7 +126,8 @@ class Supervisor:
             ready.retained_from = self._retained.parked_in
             ready.has_masked_tokens = self._learnt.has_masked_tokens
             ready.saves_at_a_nan, self._learnt.in_step = trainer.saves_at_a_nan, None
-            ready.trouble = self._trouble()
+            ready.trouble, ready.keeps_stages = self._trouble(), trainer.keeps_stages()
+            ready.description = None if link.latest(Begin) else trainer.description
             link.send(ready)
             if generation := self._await_place_in(number):
                 return generation

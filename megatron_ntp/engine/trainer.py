@@ -4,7 +4,7 @@ The engine asks the `Trainer` for a `Loop` in each generation, and runs it. The 
 trainer's own on every team, healthy or degraded, and calls the engine's `Hooks` as it goes.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -138,7 +138,8 @@ class Loop(Protocol):
     def state(self) -> LoopState:
         """All that it keeps outside the model and the optimizer: progress, the script's state."""
 
-    def load_state(self, state: LoopState) -> None: ...
+    def load_state(self, states: Sequence[LoopState]) -> None:
+        """Those of all stages that had any of this rank's layers, with the nearest last."""
 
     def figures(self) -> list[Figure]:
         """What it has counted in this step itself, beside the model's layers."""
@@ -174,6 +175,11 @@ class Trainer(Protocol):
     """In seconds."""
     saves_at_a_nan: bool
     """Whether stock would save its last good step before it exits."""
+    description: str | None
+    """For the planner, from `estimate.cost.running`. Without it, teams keep their stages."""
+
+    def keeps_stages(self) -> bool:
+        """Whether the script may have done something to this rank's layers that others lack."""
 
     def build_datasets(self) -> None:
         """Outside any world, while other ranks train."""

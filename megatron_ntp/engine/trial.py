@@ -142,15 +142,17 @@ class Trials:
         copies = scheduling.map_data(
             lambda _: map(copy.deepcopy, itertools.repeat(microbatch)), data
         )
-        return self._with_gradients(
-            forward_step, copies, self._assigner.granularity.least, is_rehearsal
-        )
+        return self._with_gradients(forward_step, copies, self.repeats, is_rehearsal)
+
+    @property
+    def repeats(self) -> int:
+        return self._assigner.granularity.least
 
     def replay(self, forward_step: ForwardStep, data: Data, samples: TeamSamples) -> float:
         """Runs another team's samples as a step would. Returns the norm, as a reading has it."""
         generation, size = self._generation, self._loop.settings.micro_batch_size
-        starts, replicas = samples.microbatches(size), len(generation.team_degrees)
-        replicas //= generation.topology.cp
+        starts = samples.microbatches(size) or [samples.first]  # a team may have only fillers
+        replicas = len(generation.team_degrees) // generation.topology.cp
         rounds = self._assigner.granularity.round_up(-(-len(starts) // replicas))
         own = [starts[(n * replicas + generation.dp_rank) % len(starts)] for n in range(rounds)]
         # In Megatron's wrapper, reading them counts as a wait for data.

@@ -7,6 +7,8 @@ how far rounding alone moves each tensor of this model. A degraded team that is 
 """
 
 import math
+import re
+import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
@@ -19,16 +21,17 @@ from megatron.core.transformer import TransformerConfig, TransformerLayer
 from megatron.core.utils import unwrap_model
 
 from megatron_ntp import device
-from megatron_ntp.compat.mcore import routers, te_state
+from megatron_ntp.compat.mcore import names, routers, te_state
 from megatron_ntp.engine.generation import Generation
 from megatron_ntp.engine.sketches import SIDE, Sketcher, noise
 from megatron_ntp.engine.trainer import Data, ForwardStep, Report
 from megatron_ntp.engine.trial import Trials
+from megatron_ntp.layout.cuts import original_of
 from megatron_ntp.layout.shards import ParamInfo, StageShards
 from megatron_ntp.model.fp8 import has_delayed_scaling
 from megatron_ntp.protocol.messages import Checked
 from megatron_ntp.reshard.group import ReshardGroup
-from megatron_ntp.reshard.shards import named_parameters
+from megatron_ntp.reshard.shards import named_parameters, stands_for
 from megatron_ntp.snapshots.scales import Fp8Scales
 
 _FEWEST_STEPS_BETWEEN = 200
@@ -42,6 +45,7 @@ _BEYOND_DOUBT = 0.25
 """A team that uses no more of the tolerance needs no allowance for the nudge."""
 _FOR_CUDA_GRAPHS = 10
 """They are captured anew after a check, so checks are this many times rarer."""
+_PART_OF_A_LAYER = re.compile(r".*?\.(self_attention|mlp)(?=\.)")
 
 
 class Mismatch(Exception):
@@ -74,45 +78,50 @@ def steps_between_checks(check: float, step: float, has_cuda_graphs: bool) -> in
     return steps * (_FOR_CUDA_GRAPHS if has_cuda_graphs else 1)
 
 
-def _printed(name: str) -> str:
-    return name.partition(".")[2]  # without its chunk's number
+def _rows_of(shards: StageShards) -> list[str]:
+    """What a healthy stage sketches."""
+    parts = (_PART_OF_A_LAYER.match(info.name) for info in shards.params)
+    outputs = dict.fromkeys(part[0] for part in parts if part)
+    return [*outputs, "loss", *(info.name for info in shards.params if not info.is_frozen)]
 
 
 class Verifier:
-    def __init__(
-        self, generation: Generation, trials: Trials, shards: StageShards, reshard: ReshardGroup
-    ) -> None:
+    def __init__(self, generation: Generation, trials: Trials, reshard: ReshardGroup) -> None:
         self._generation, self._trials, self._reshard = generation, trials, reshard
-        self._shards, self._chunks = shards, trials.chunks
+        self._chunks = trials.chunks
         self._tolerance = tolerance_for(self._chunks[0].config)
         self._outputs = dict(self._parts_of_layers())
-        self._gradients = [info for info in shards.params if not info.is_frozen]
+        own = named_parameters(self._chunks)
+        listed = (info for stage in reversed(reshard.stages) for info in stage.shards.params)
+        self._gradients = [i for i in listed if not i.is_frozen and stands_for(i.name) in own]
         self._rows = [*self._outputs, "loss", *(info.name for info in self._gradients)]
 
     def _parts_of_layers(self) -> Iterator[tuple[str, tuple[int, torch.nn.Module]]]:
-        for index, model in enumerate(map(unwrap_model, self._chunks)):
-            for name, layer in model.named_modules():
-                if isinstance(layer, TransformerLayer):
-                    for part in ("self_attention", "mlp"):
-                        yield f"{index}.{name}.{part}", (layer.layer_number, getattr(layer, part))
+        layers = names.modules(self._chunks, lambda each: isinstance(each, TransformerLayer))
+        for name, layer in layers.items():
+            for part in ("self_attention", "mlp"):
+                yield f"{name}.{part}", (layer.layer_number, getattr(layer, part))
 
     def check(self, forward_step: ForwardStep, data: Data) -> None:
-        """All ranks of the reshard group call this, just before a step."""
+        """All ranks of both kinds of team call this, just before a step."""
         generation, reshard = self._generation, self._reshard
         has_same_weights = reshard.pass_and_compare_parameters()
         if generation.is_degraded and not has_same_weights:
             raise Mismatch("its parameters are not the healthy ranks'")
-        microbatch = reshard.news.broadcast(self._trials.sample_microbatch)
+        read = [stage.news.broadcast(self._trials.sample_microbatch) for stage in reshard.stages]
+        # A stage in the middle may read what no healthy one there does.
+        microbatch = next(filter(None, read), None) or self._trials.sample_microbatch()
         with te_state.scales_unchanged(self._chunks):
-            if has_delayed_scaling(self._chunks[0].config):  # or the teams would clip differently
-                scales = Fp8Scales(self._chunks, self._shards)
+            # Or the teams would clip differently.
+            for stage in reshard.stages if has_delayed_scaling(self._chunks[0].config) else ():
+                scales = Fp8Scales(self._chunks, stage.shards)
                 scales.capture()
-                reshard.largest(scales.table)
+                stage.largest(scales.table)
                 scales.apply()
             self._compare(forward_step, data, microbatch)
 
     def _compare(self, forward_step: ForwardStep, data: Data, microbatch: object) -> None:
-        generation, reshard = self._generation, self._reshard
+        generation = self._generation
         own, healthy, nudged = tables = torch.zeros(
             3, len(self._rows), SIDE * SIDE, device=device.current()
         )
@@ -122,7 +131,7 @@ class Verifier:
             sketch(own if generation.is_degraded else healthy, nudge=0)
         elif generation.team == 1:
             sketch(nudged, self._tolerance.nudge)
-        reshard.total(tables[1:])
+        self._pass_on(tables[1:])
         if generation.is_degraded:
             stage = parallel_state.get_tensor_and_data_parallel_group(with_context_parallel=True)
             dist.all_reduce(own, group=stage)
@@ -130,11 +139,28 @@ class Verifier:
             if self._is_in_doubt(own, healthy):
                 if not generation.is_degraded:
                     sketch(nudged, self._tolerance.nudge)
-                reshard.total(nudged)
+                self._pass_on(tables[2:])
             else:
                 nudged = healthy
         if generation.is_degraded:
             self._judge(own, healthy, nudged)
+
+    def _pass_on(self, tables: torch.Tensor) -> None:
+        """From the healthy ranks, which have parts of sketches, to the degraded ones."""
+        generation, row_of = self._generation, {name: n for n, name in enumerate(self._rows)}
+        if generation.stage < generation.cut.depth - 1:
+            del row_of["loss"]
+        for stage in self._reshard.stages:
+            listed = _rows_of(stage.shards)
+            if generation.cut.depth == 1:  # a copy's gradient then goes to its original
+                listed = [name if name in row_of else original_of(name) for name in listed]
+            pairs = [(place, row_of[name]) for place, name in enumerate(listed) if name in row_of]
+            places, rows = torch.tensor(pairs, device=tables.device).long().view(-1, 2).unbind(1)
+            shared = tables.new_zeros(len(tables), len(listed), tables.size(2))
+            if generation.is_degraded:
+                tables.index_add_(1, rows, stage.total(shared)[:, places])
+            else:
+                stage.total(shared.index_copy_(1, places, tables[:, rows]))
 
     def _is_in_doubt(self, own: torch.Tensor, healthy: torch.Tensor) -> bool:
         """Whether any degraded team is, in any stage."""
@@ -170,15 +196,15 @@ class Verifier:
                         module.register_forward_pre_hook(partial(nudge_input, layer))
                     )
                 stack.enter_context(module.register_forward_hook(partial(note_output, name)))
-            for number, router in enumerate(routers.of(self._chunks)):
-                stack.enter_context(
-                    routers.passing_logits_through(router, partial(self._route, number))
-                )
+            for name, router in routers.of(self._chunks).items():
+                route = partial(self._route, zlib.crc32(name.encode()))
+                stack.enter_context(routers.passing_logits_through(router, route))
             reports = stack.enter_context(self._trials.one_microbatch(step, data, microbatch))
             rows["loss"] += _main_loss(reports) / degree
             params = named_parameters(self._chunks)
             for info in (info for info in self._gradients if info.name in params):
-                rows[info.name] += self._sketch_gradient(sketch, info, params[info.name])
+                gradient = self._sketch_gradient(sketch, info, params[info.name])
+                rows[info.name] += gradient / self._trials.repeats
         table /= len(self._generation.team_degrees) // self._generation.topology.cp
 
     def _route(self, number: int, logits: torch.Tensor) -> torch.Tensor:
@@ -198,7 +224,8 @@ class Verifier:
         else:
             owner = info.grid.owner_at(generation.group_rank)
             assert owner
-            spans, holders = self._shards.holding(info, owner.tp_rank).spans, info.grid.tp_ranks
+            shards = self._reshard.stages[0].shards
+            spans, holders = shards.holding(info, owner.tp_rank).spans, info.grid.tp_ranks
         gradient: torch.Tensor = vars(param)["main_grad"]
         is_repeated = info.dim is None and not info.is_summed_over_tp
         return sketch(gradient, spans, info.dim or 0) / (holders if is_repeated else 1)
@@ -238,9 +265,7 @@ class Verifier:
         if rows and rows[0] < len(outputs):
             order = outputs[rows[0]][0]
         elif rows:
-            order = (
-                self._chunks[0].config.num_layers + 1 + generation.topology.pp - generation.stage
-            )
+            order = self._chunks[0].config.num_layers + 1 + generation.cut.depth - generation.stage
         mine = order * dist.get_world_size() + dist.get_rank()
         first = torch.tensor(mine, dtype=torch.float64, device=device.current())
         dist.all_reduce(first, dist.ReduceOp.MIN)
@@ -257,7 +282,7 @@ class Verifier:
         if row == len(self._outputs):
             return "the loss"
         kind = "output" if row < len(self._outputs) else "gradient"
-        return f"the {kind} of {_printed(self._rows[row])}"
+        return f"the {kind} of {self._rows[row]}"
 
 
 def _nudged(hidden: torch.Tensor, by: float, layer: int, first_position: int) -> torch.Tensor:

@@ -29,6 +29,8 @@ _ANNOUNCEMENTS = {
     "retry": "trying again {how}, after {cause}",
     "slow": "ranks {ranks} have held the job up for {seconds:.1f} s",
     "power_capped": "power boost: {cause}; the batch policy takes up the slack",
+    "shrunk": "going on as {shapes}, at an estimated {throughput:.1%} of the whole job's speed; "
+    "{under_auto:.1%} with --ntp-batch-policy auto, {with_spare_node:.1%} with a spare node",
     "reconfigured": "step {iteration} starts with TP degrees {tp_sizes}, state from {source}, "
     "after {seconds:.2f} s",
 }

@@ -6,6 +6,8 @@ from enum import StrEnum
 from fnmatch import fnmatchcase
 from typing import Any
 
+from megatron_ntp.layout.cuts import Build
+
 
 class Tested(StrEnum):
     """Where the tests run a job that has the feature. They check this claim."""
@@ -79,7 +81,9 @@ class Supported(Feature):
     reset: Reset | None = None
     limits: Sequence[Restriction] = ()
     needs_nominal_shape: bool = False
-    """Whether healthy teams too do as a degraded one, once they are all narrower than at launch."""
+    """Whether healthy teams too do as a degraded one, once they have not the launch's shape."""
+    unless: Callable[[Build], bool] = lambda build: False
+    """Whether a team runs it as launched all the same, as its planned shape allows that."""
     is_done_by_ntp: str = ""
     """If so, how. The flags are then turned off, with a line that says so."""
 

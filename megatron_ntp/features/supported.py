@@ -71,7 +71,7 @@ SUPPORTED = [
         flags="pipeline-model-parallel-size num-layers-per-virtual-pipeline-stage "
         "decoder-*-pipeline-num-layers pipeline-model-parallel-layout "
         "microbatch-group-size-*",
-        degraded=Same(),
+        degraded=Equivalent("keeps its stages, or cuts the layers anew where that is faster"),
     ),
     Supported(
         name="Ranks numbered pipeline by pipeline",
@@ -87,7 +87,9 @@ SUPPORTED = [
         degraded=Equivalent("lowers all its context peers to one TP degree"),
     ),
     Supported(
-        name="Selective and full recomputation", flags="recompute-granularity", degraded=Same()
+        name="Selective and full recomputation",
+        flags="recompute-granularity",
+        degraded=Equivalent("keeps it, or recomputes whole layers if it is short of memory"),
     ),
     Supported(
         name="GQA and MQA, also with fewer KV heads than ranks",
@@ -133,10 +135,11 @@ SUPPORTED = [
         name="Mixture of experts: any EP and expert TP, both dispatchers, dense layers among them",
         flags="num-experts expert-*-parallel-size moe-layer-freq",
         degraded=Equivalent(
-            "spreads whole experts over its ranks, with the one dispatcher that takes a different "
-            "number of tokens from each",
+            "spreads whole experts over its ranks and copies those left over, with the one "
+            "dispatcher that takes a different number of tokens from each",
             {"moe_token_dispatcher_type": "alltoall"},
         ),
+        unless=lambda build: build.keeps_dispatcher,
         limits=[
             Restriction(
                 flag="--micro-batch-size",
@@ -298,9 +301,10 @@ SUPPORTED = [
         name="DeepEP and HybridEP",
         flags="moe-flex-dispatcher-num-sms moe-*deepep* moe-hybridep-num-sms-preprocessing",
         degraded=Equivalent(
-            "exchanges tokens by all-to-all",
+            "keeps them on whole nodes, or else exchanges tokens by all-to-all",
             {"moe_token_dispatcher_type": "alltoall", "moe_enable_deepep": False},
         ),
+        unless=lambda build: build.keeps_dispatcher,
         needs_nominal_shape=True,
         tested=Tested.ON_STAND_INS,
         reset=Reset("their buffers", expert_buffers.free, is_retained=True),
@@ -309,14 +313,16 @@ SUPPORTED = [
         name="Experts' exchanges beside other work, and delayed weight gradients",
         flags="overlap-moe-* ep-overlap-* high-priority-a2a-* overlap-dispatch-* "
         "delay-wgrad-compute",
-        degraded=Off(
+        degraded=Equivalent(
+            "keeps them where its shape allows, or else does without",
             {
                 "overlap_moe_expert_parallel_comm": False,
                 "ep_overlap_early_attn_memory_release": False,
                 "overlap_dispatch_backward_with_experts_wgrad": False,
                 "delay_wgrad_compute": False,
-            }
+            },
         ),
+        unless=lambda build: build.keeps_overlaps,
         needs_nominal_shape=True,
         tested=Tested.ON_STAND_INS,
     ),

@@ -4,13 +4,14 @@
 docs. It imports neither torch nor Megatron.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from megatron_ntp.compat.stdlib import set_attributes
 from megatron_ntp.features.rows import Same, Supported, Unsupported
 from megatron_ntp.features.supported import SUPPORTED
 from megatron_ntp.features.unsupported import UNSUPPORTED
+from megatron_ntp.layout.cuts import PLAIN, Build
 
 FEATURES = [*SUPPORTED, *UNSUPPORTED]
 
@@ -19,28 +20,25 @@ def unsupported(flag: str) -> Unsupported | None:
     return next((row for row in UNSUPPORTED if row.has(flag)), None)
 
 
-def _options(rows: Iterable[Supported]) -> dict[str, Any]:
-    changes = (row.degraded for row in rows if not isinstance(row.degraded, Same))
-    return {name: value for change in changes for name, value in change.options.items()}
+def _options(rows: Iterable[Supported], build: Build) -> dict[str, Any]:
+    changes = (row.degraded for row in rows if not row.unless(build))
+    lists = (change.options for change in changes if not isinstance(change, Same))
+    return {name: value for options in lists for name, value in options.items()}
 
 
-def _set(options: dict[str, Any], configs: Iterable[Any]) -> None:
-    """Sets each option in whichever of Megatron's configs has a field of that name."""
+def degraded_options(build: Build = PLAIN) -> dict[str, Any]:
+    return _options(SUPPORTED, build)
+
+
+def narrow_options(build: Build) -> dict[str, Any]:
+    """For any team that has not the shape of the job's launch."""
+    return _options((row for row in SUPPORTED if row.needs_nominal_shape), build)
+
+
+def set_options(options: Mapping[str, Any], *configs: Any) -> None:
+    """Sets each in whichever of Megatron's configs has a field of that name."""
     for config in configs:
         set_attributes(config, **{name: options[name] for name in options if hasattr(config, name)})
-
-
-def degraded_options() -> dict[str, Any]:
-    return _options(SUPPORTED)
-
-
-def set_degraded_options(*configs: Any) -> None:
-    _set(degraded_options(), configs)
-
-
-def set_narrow_options(*configs: Any) -> None:
-    """For any team that has not the shape of the job's launch."""
-    _set(_options(row for row in SUPPORTED if row.needs_nominal_shape), configs)
 
 
 def reset_global_state(args: Any) -> None:

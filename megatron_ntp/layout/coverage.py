@@ -20,8 +20,8 @@ def _first_gap(spans: list[Span], length: int) -> Span | None:
 
 def _flaws(param: ParamInfo, groups: Sequence[Sequence[Shares]]) -> Iterator[str]:
     if param.is_expert:
-        if (holders := sum(param.name in rank for group in groups for rank in group)) != 1:
-            yield f"is on {holders} ranks, and not on one"
+        if not any(param.name in rank for group in groups for rank in group):
+            yield "is on no rank"
         return
     for group in groups:
         if not all(param.name in rank for rank in group):
@@ -36,11 +36,11 @@ def _flaws(param: ParamInfo, groups: Sequence[Sequence[Shares]]) -> Iterator[str
 
 
 def first_flaw(params: Sequence[ParamInfo], groups: Sequence[Sequence[Shares]]) -> str | None:
-    """`params` are the healthy ranks' in one stage, and `groups` the team's TP groups there."""
+    """`groups` are the team's TP groups in one stage, and `params` what that should hold."""
     for param in params:
         for flaw in _flaws(param, groups):
-            return f"{param.name.partition('.')[2]} {flaw}"
+            return f"{param.name} {flaw}"
     surplus = {name for group in groups for rank in group for name in rank}
     for name in sorted(surplus - {param.name for param in params}):
-        return f"{name.partition('.')[2]} is not in a healthy team's model"
+        return f"{name} is not in a healthy team's model"
     return None

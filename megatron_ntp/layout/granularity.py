@@ -4,9 +4,10 @@ An interleaved pipeline runs them in groups, and neither a group nor the last on
 be shorter than the pipeline. Longer groups allow more counts, but keep more activations alive.
 """
 
-from bisect import bisect_left
-from collections.abc import Sequence
 from typing import NamedTuple, Self
+
+GROWTHS = (1 / 2, 1 / 8)
+"""By which groups may be longer than the job's own: the first that healthy ranks have room for."""
 
 
 class Granularity(NamedTuple):
@@ -20,10 +21,18 @@ class Granularity(NamedTuple):
     def of(cls, pp: int, is_interleaved: bool, group: int | None = None) -> Self:
         return cls(pp, group or pp, group or pp) if is_interleaved else cls()
 
-    def finer(self) -> Self:
-        """With groups that are an eighth longer, or one microbatch."""
-        longest = self.group + max(1, self.group // 8)
+    def finer(self, growth: float = GROWTHS[-1]) -> Self:
+        """With groups that are so much longer, or by one microbatch."""
+        longest = self.group + max(1, int(self.group * growth))
         return self._replace(longest_group=longest) if self.least > 1 else self
+
+    def peak_factor(self, growth: float) -> float:
+        """Of the activations: for twice the growth, so that there is a margin."""
+        return 2 * self.finer(growth).longest_group / self.group - 1
+
+    def window(self, virtual_stages: int) -> float:
+        """Rounds' worth of forward passes before the last chunk's weights are first needed."""
+        return 1 + (self.group - 1) * (1 - 1 / virtual_stages)
 
     def group_for(self, count: int) -> int:
         """The job's own if that will do, and else the shortest."""
@@ -39,24 +48,8 @@ class Granularity(NamedTuple):
     def round_down(self, count: int) -> int:
         return next(filter(self.allows, range(count, 0, -1)), self.least)
 
-    def nearest(self, ideal: list[int], speeds: Sequence[float]) -> list[int]:
-        """Allowed counts with the same sum that end soonest; or `ideal`, if there are none."""
-        if all(map(self.allows, set(ideal))):
-            return ideal
-        reach = 2 * self.longest_group
-        near = {n: [*filter(self.allows, range(n - reach, n + reach + 1))] for n in set(ideal)}
-        kinds = list(zip(ideal, speeds, strict=True))
-        ends = sorted({count / speed for n, speed in set(kinds) for count in near[n]})
 
-        def within(end: float) -> list[int] | None:
-            options = {(n, s): [c for c in near[n] if c / s <= end] for n, s in set(kinds)}
-            return _with_same_sum(ideal, [options[kind] for kind in kinds], reach)
-
-        soonest = bisect_left(ends, True, key=lambda end: within(end) is not None)
-        return (soonest < len(ends) and within(ends[soonest])) or ideal
-
-
-def _with_same_sum(ideal: list[int], options: list[list[int]], reach: int) -> list[int] | None:
+def with_same_sum(ideal: list[int], options: list[list[int]], reach: int) -> list[int] | None:
     """One of each replica's options, which are within `reach` of its ideal count."""
     sums = [1]  # sets of bits: the sums that the first replicas can have, from their lowest
     for count, choices in zip(ideal, options, strict=True):

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import batched
 from math import lcm
 from typing import Any, Self
 
@@ -65,6 +66,7 @@ class JobSpec:
     strands_peers: bool = False
     """Whether a rank may wait for a lost teammate in a kernel that no abort ends."""
     pipelines_first: bool = False
+    has_fused_dispatcher: bool = False
 
     @classmethod
     def from_flags(cls, flags: Mapping[str, Any], ranks: int, keeps_vocab: bool = True) -> Self:
@@ -89,6 +91,7 @@ class JobSpec:
             keeps_update=flags.get("muon_tp_mode") != "blockwise",
             strands_peers=bool(flags.get("tp_comm_overlap") or uses_flex_dispatcher(flags)),
             pipelines_first=bool(flags.get("use_tp_pp_dp_mapping")),
+            has_fused_dispatcher=uses_flex_dispatcher(flags),
         )
 
     @property
@@ -110,6 +113,14 @@ class JobSpec:
         sizes = range(self.cp, self.team, self.cp) if self.can_reshard else ()
         return tuple(size for size in sizes if self.team % size == 0)
 
+    def _block(self, domains: Sequence[int]) -> int:
+        """The longest runs of an expert group that each lie in one domain at launch."""
+        ranks = self.ep * self.expert_tp * self.has_fused_dispatcher
+        launched = domains[: self.tp * self.cp * self.dp * self.pp]
+        sizes = (size for size in range(ranks, 0, -1) if ranks % size == size % self.tp == 0)
+        together = (n for n in sizes if all(len(set(run)) == 1 for run in batched(launched, n)))
+        return next(together, self.tp) // self.tp
+
     def topology(self, spares: int = 0, min_tp: int = 1, domains: Sequence[int] = ()) -> Topology:
         return Topology(
             tp=self.tp,
@@ -123,4 +134,5 @@ class JobSpec:
             fallback_teams=self.fallback_teams,
             domains=domains,
             pipelines_first=self.pipelines_first,
+            block=self._block(domains),
         )

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
+from megatron_ntp.layout.cuts import part_of
 from megatron_ntp.layout.split import Span
 from megatron_ntp.layout.transfers import Box, Holding, shared_boxes, tp_rank_spans
 
@@ -46,7 +47,7 @@ class ParamInfo(NamedTuple):
     """Where one TP rank's share lies in its bucket."""
     grid: Grid
     is_expert: bool = False
-    """One rank of a degraded team holds it whole, and the others not at all."""
+    """A rank of a degraded team holds it whole, or not at all."""
     is_frozen: bool = False
     """It has no gradient and no optimizer state, and its bucket exists only on paper."""
 
@@ -162,11 +163,18 @@ class StageShards:
                 yield Route(owner, owned._replace(offset=owned.offset + skipped), theirs)
 
     def rounds(self, limit: int) -> list[list[ParamInfo]]:
-        """The parameters in runs of at most `limit` elements a TP rank, none across a bucket."""
+        """The parameters in runs of at most `limit` elements a TP rank, the last layer's first.
+
+        None crosses a bucket, or a place where a team might cut the model.
+        """
         runs: list[list[ParamInfo]] = []
-        for param in self.params:
+        for param in sorted(self.params, key=lambda param: -part_of(param.name)):
             first = runs[-1][0] if runs else None
-            if first and first.bucket == param.bucket and param.flat[1] - first.flat[0] <= limit:
+            if (
+                first
+                and (first.bucket, part_of(first.name)) == (param.bucket, part_of(param.name))
+                and param.flat[1] - first.flat[0] <= limit
+            ):
                 runs[-1].append(param)
             else:
                 runs.append([param])

@@ -12,6 +12,7 @@ from megatron_ntp import device
 from megatron_ntp.compat.mcore.built_layers import limit_rotary_length
 from megatron_ntp.features import table as features
 from megatron_ntp.layout import split
+from megatron_ntp.layout.cuts import PLAIN, Build
 from megatron_ntp.model.configs import LinkedConfigs, local_copy
 from megatron_ntp.model.linear import mark_share
 from megatron_ntp.model.moe import Loads
@@ -28,7 +29,6 @@ def config_at_degree(config: TransformerConfig, degree: int, expert_degree: int,
     # Left unset, these follow the degree.
     local.tensor_parallel_num_weight_shards = local.tensor_parallel_num_sequence_shards = None
     local.expert_tensor_parallel_num_weight_shards = None
-    features.set_narrow_options(local)
     return local
 
 
@@ -36,8 +36,9 @@ class UnevenGPTModel(GPTModel):
     """Its weights start undefined: they come from the healthy replicas."""
 
     tokens: int
-    """See `Padding`. This and `expert_loads` are set before `__init__`, which scripts call."""
+    """See `Padding`. This and the next two are set before `__init__`, which scripts call."""
     expert_loads: Loads
+    build: Build = PLAIN
     is_filler = False
     """Whether the next microbatch runs only to keep in lockstep, and must count for nothing."""
 
@@ -61,7 +62,7 @@ class UnevenGPTModel(GPTModel):
             ),
         )
         config.perform_initialization = False
-        features.set_degraded_options(config)
+        features.set_options(features.degraded_options(self.build), config)
         self.padding = Padding.of(config, self.tokens)
         target = Target(config, tp_group, self.padding, self.expert_loads)
         spec = uneven_spec(transformer_layer_spec, target)
@@ -122,11 +123,7 @@ class UnevenGPTModel(GPTModel):
         labels: torch.Tensor | None = None,
         **kwargs: Any,
     ) -> torch.Tensor:
-        self._configs.spread_changes()
-        if input_ids is not None and self.pre_process:
-            self.padding.tokens = input_ids.size(-1)
-        if self.config.mtp_num_layers and labels is not None:
-            kwargs["loss_mask"] = self._prediction_mask(kwargs.get("loss_mask"), labels)
+        self._prepare(input_ids, labels, kwargs, is_plan=False)
         if not self.padding.extra:
             return super().forward(input_ids, position_ids, *args, labels=labels, **kwargs)
         input_ids, position_ids, labels = map(
@@ -134,6 +131,23 @@ class UnevenGPTModel(GPTModel):
         )
         output = super().forward(input_ids, position_ids, *args, labels=labels, **kwargs)
         return output[:, : self.padding.tokens].clone() if self.post_process else output
+
+    def build_schedule_plan(self, input_ids: torch.Tensor | None, *args: Any, **kwargs: Any) -> Any:
+        """A plan runs the layers' parts by itself, past this model's `forward` and its hooks."""
+        self._prepare(input_ids, kwargs.get("labels"), kwargs, is_plan=True)
+        if self.padding.extra:
+            raise RuntimeError("a team that overlaps its experts' exchanges cannot pad its tokens")
+        return super().build_schedule_plan(input_ids, *args, **kwargs)
+
+    def _prepare(
+        self, tokens: Any, labels: torch.Tensor | None, kwargs: dict[str, Any], is_plan: bool
+    ) -> None:
+        self._configs.spread_changes()
+        self.padding.covers_all = is_plan and self.is_filler
+        if tokens is not None and self.pre_process:
+            self.padding.tokens = tokens.size(-1)
+        if self.config.mtp_num_layers and labels is not None:
+            kwargs["loss_mask"] = self._prediction_mask(kwargs.get("loss_mask"), labels)
 
     def _prediction_mask(self, mask: torch.Tensor | None, labels: torch.Tensor) -> Any:
         """The further predictions' losses go into backward inside the model, past the script."""

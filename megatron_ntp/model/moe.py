@@ -2,6 +2,7 @@
 
 Megatron's dispatcher needs as many experts on each rank, in order. So it is shown *slots*: the
 router's choices are moved to the slots of their experts, and the slots left over get no tokens.
+The copies of an expert each take their part of every rank's tokens for it, in the tokens' order.
 """
 
 import dataclasses
@@ -9,7 +10,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe.moe_layer import MoELayer
@@ -26,20 +26,26 @@ type Loads = Mapping[int, Sequence[float]]
 """Tokens for each expert, by layer number."""
 
 
-class _NoExperts(torch.nn.Module):
-    """For a rank that has none. It gets no tokens, but takes part in backward's exchanges."""
-
-    def forward(self, tokens: torch.Tensor, counts: Any, probs: torch.Tensor) -> tuple[Any, None]:
-        return (tokens * probs.unsqueeze(-1)).to(tokens.dtype), None
-
-
 def _build_experts(build: Callable[..., Any], count: int, *args: Any, **kwargs: Any) -> Any:
-    if not count:
-        return _NoExperts()
+    def without_empty_slots(_: torch.nn.Module, given: tuple[Any, ...]) -> tuple[Any, ...]:
+        """DeepEP may fill up a masked token's choices with any slot, at a weight of zero."""
+        tokens, counts, *rest = given
+        if len(counts) > count:
+            counts = torch.cat([counts[: count - 1], counts[count - 1 :].sum(0, keepdim=True)])
+        return tokens, counts, *rest
+
     module = build(count, *args, **kwargs)
     leave_communication_to_dispatcher(module)
-    module.register_forward_pre_hook(lambda _, given: (given[0], given[1][:count], *given[2:]))
+    module.register_forward_pre_hook(without_empty_slots)
     return module
+
+
+def _as_map(chosen: torch.Tensor, experts: int) -> torch.Tensor:
+    """A fused router lists each token's experts, with -1 for none."""
+    if chosen.dtype == torch.bool:
+        return chosen
+    with_none = chosen.new_zeros(len(chosen), experts + 1, dtype=torch.bool)
+    return with_none.scatter_(1, chosen.long() + 1, True)[:, 1:]
 
 
 class UnevenMoELayer(MoELayer):
@@ -54,9 +60,10 @@ class UnevenMoELayer(MoELayer):
         **kwargs: Any,
     ) -> None:
         total, ranks = config.num_moe_experts, pg_collection.ep.size()
-        mine = experts.experts_on(total, ranks, pg_collection.ep.rank())
+        held = experts.held_by_each(total, ranks)
+        mine = held[pg_collection.ep.rank()]
         in_slots = local_copy(config)
-        in_slots.num_moe_experts = experts.experts_on(total, ranks, 0) * ranks
+        in_slots.num_moe_experts = max(held) * ranks
         in_slots.moe_pad_expert_input_to_capacity = False  # which takes as many from each rank
         stock = submodules
         submodules = dataclasses.replace(
@@ -67,7 +74,7 @@ class UnevenMoELayer(MoELayer):
             ),
         )
         super().__init__(in_slots, submodules, pg_collection=pg_collection, **kwargs)
-        self._loads, rank = loads, pg_collection.tp.rank()
+        self._loads, self._padding, rank = loads, padding, pg_collection.tp.rank()
         if padding.parts > 1:
             # Megatron averages it over ranks as equals, but here some have fewer real tokens.
             weigh_z_loss(self.router, lambda: padding.share_of_real_tokens(rank) * padding.parts)
@@ -77,10 +84,24 @@ class UnevenMoELayer(MoELayer):
         super().set_layer_number(layer_number)
         total = self.router.num_experts
         hands = experts.assign(self._loads.get(layer_number, [1] * total), self.ep_group.size())
-        self.local_expert_indices = hands[self.ep_group.rank()]
-        slots = [hand + [total] * (self.num_local_experts - len(hand)) for hand in hands]
-        self._expert_in_slot = torch.tensor(slots, device=device.current()).flatten()
+        self.local_expert_indices = [piece.expert for piece in hands[self.ep_group.rank()]]
+        empty = [experts.Piece(0, 0.0, 0.0)] * self.num_local_experts
+        slots = [piece for hand in hands for piece in (hand + empty)[: self.num_local_experts]]
+        self._expert_in_slot, self._starts, self._stops = (
+            torch.tensor(column, device=device.current()) for column in zip(*slots, strict=True)
+        )
 
-    def route(self, *args: Any, **kwargs: Any) -> tuple[torch.Tensor, ...]:
-        chosen = super().route(*args, **kwargs)
-        return tuple(F.pad(each, (0, 1)).index_select(1, self._expert_in_slot) for each in chosen)
+    def route(
+        self, hidden_states: torch.Tensor, padding_mask: Any = None, *args: Any, **kwargs: Any
+    ) -> tuple[torch.Tensor, ...]:
+        if self._padding.covers_all:
+            padding_mask = torch.ones_like(hidden_states[..., 0].T, dtype=torch.bool)
+        weights, chosen = super().route(hidden_states, padding_mask, *args, **kwargs)
+        chosen = _as_map(chosen, self.router.num_experts)
+        counts = chosen.cumsum(0)
+        # Each rank rounds at another point, so that no copy gets all the odd tokens.
+        phase = (self.ep_group.rank() + 0.5) / self.ep_group.size()
+        places = ((counts - phase) / counts[-1].clamp(min=1))[:, self._expert_in_slot]
+        is_taken = (self._starts <= places) & (places < self._stops)
+        weights, chosen = (each.index_select(1, self._expert_in_slot) for each in (weights, chosen))
+        return weights * (is_taken & chosen), chosen & is_taken

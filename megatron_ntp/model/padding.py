@@ -23,6 +23,8 @@ class Padding:
     """The number of ranks that the sequence is split over."""
     tile: int = 1
     """Each rank's number of tokens is a multiple of this."""
+    covers_all: bool = False
+    """Whether routers are to take every token for padding, though they are given no mask."""
 
     @classmethod
     def of(cls, config: TransformerConfig, tokens: int) -> Self:

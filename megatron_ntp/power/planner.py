@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Literal
 
-from megatron_ntp.layout.placement import Layout, Replica, Topology, ranks_in_stage
+from megatron_ntp.layout.placement import Layout, Replica, Topology, world_of
 
 # (power, speed), relative to the normal limit. Arfeen et al. (arXiv 2504.06095) find that
 # performance per watt falls 2.8% at 1.1x and 6.5% at 1.2x. The last segment is extended.
@@ -94,9 +94,11 @@ def _spare_power(
 def _slowdowns(layout: Layout) -> Iterator[tuple[Replica, float]]:
     """Each degraded pipeline's own, or its team's if more, as when a whole group is gone."""
     for team in layout.degraded_teams:
-        of_team = layout.healthy_degree * layout.team / len(ranks_in_stage(team, 0))
+        of_team = len(world_of(layout.healthy_teams[0])) / len(world_of(team))
         for replica in team:
-            yield replica, max(of_team, layout.healthy_degree / len(replica[0]))
+            gpus = layout.healthy_degree * len(layout.healthy[0])
+            is_alike = len(replica) == len(layout.healthy[0])
+            yield replica, max(of_team, is_alike * gpus / sum(map(len, replica)))
 
 
 def boost_degraded(

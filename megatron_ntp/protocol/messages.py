@@ -14,7 +14,7 @@ from megatron_ntp.layout.job import JobSpec
 from megatron_ntp.layout.mirror import Key, Mirror
 from megatron_ntp.layout.placement import Topology
 
-VERSION = 3
+VERSION = 4
 """Raise it with any change to this file that another release could misread."""
 
 
@@ -85,7 +85,8 @@ class Outlier(Struct):
     team: set[int] = set()
     samples: TeamSamples | None = None
     """The team's. Without them the step is only run again, as no one team stood out."""
-    stage: int = 0
+    stage: int | None = 0
+    """None if whole teams were compared, as their layers are cut differently."""
     norm: float | None = None
     """None for a NaN."""
     usual_norm: float = 0.0
@@ -135,6 +136,10 @@ class Marks(Struct):
     dropped: set[int] = set()
     """Ranks of degraded teams that have failed. They sit out until some rank returns."""
     ladder: Ladder | None = None
+    description: str | None = None
+    """From the first `Ready` that had one."""
+    has_failed_shape: bool = False
+    """Whether a team has raised an error in a shape of the planner's. The others avoid those."""
     has_masked_tokens: bool = False
     """Whether any rank has seen a microbatch in which some tokens count for nothing."""
     leaving: set[int] = set()
@@ -232,6 +237,9 @@ class Ready(Message):
     """The generation whose modules and team's groups it still has."""
     has_masked_tokens: bool = False
     saves_at_a_nan: bool = False
+    description: str | None = None
+    """Of the job and its GPUs, for the planner. Only until the rank has seen a `Begin`."""
+    keeps_stages: bool = False
     trouble: Trouble | None = None
 
 

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
+from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe.moe_utils import compute_routing_scores_for_aux_loss
 
 from megatron_ntp import device
@@ -27,19 +28,26 @@ _USUAL_CALLS = 1024
 """Of one router in a step. CUDA graphs have the address of a table of this length."""
 
 
-def _sum_over_teams(counts: torch.Tensor, reshard: ReshardGroup | None) -> None:
+def balances_globally(config: TransformerConfig) -> bool:
+    """If so, a stage without routers takes part too."""
+    kinds = config.moe_router_load_balancing_type
+    return bool(config.num_moe_experts) and "global_aux_loss" in kinds
+
+
+def _sum_over_teams(counts: dict[str, torch.Tensor], reshard: ReshardGroup | None) -> None:
+    """By router."""
     if reshard:
-        reshard.finish_parameters()
-        reshard.total(counts)
-    else:
-        stage = parallel_state.get_tensor_and_data_parallel_group(with_context_parallel=True)
-        dist.all_reduce(counts, group=stage)
+        return reshard.add_up(counts)
+    stage = parallel_state.get_tensor_and_data_parallel_group(with_context_parallel=True)
+    for each in counts.values():
+        dist.all_reduce(each, group=stage)
 
 
 class GlobalBalance:
     def __init__(self, chunks: Chunks, replicas: int, is_exact: bool, cleanup: ExitStack) -> None:
         """`replicas` is the job's nominal data-parallel size."""
-        self._routers, self._replicas = routers.balancing_globally(chunks), replicas
+        named, self._replicas = routers.balancing_globally(chunks), replicas
+        self._names, self._routers = list(named), list(named.values())
         self.is_exact, self._is_alone = is_exact, False
         shape = len(self._routers), chunks[0].config.num_moe_experts
         self._counts = torch.zeros(shape, device=device.current())
@@ -52,7 +60,8 @@ class GlobalBalance:
         for row, router in enumerate(self._routers):
             note_row = partial(setattr, self, "_row", row)
             cleanup.enter_context(routers.before_global_loss(router, note_row))
-        cleanup.enter_context(patches.handled_by(self))
+        if named:
+            cleanup.enter_context(patches.handled_by(self))
 
     @patches.handles("get_tokens_per_expert_and_token_count")
     def count(
@@ -109,11 +118,14 @@ class GlobalBalance:
         in_stock = [each.samples.start // size // self._replicas for each in share.microbatches]
         where = torch.tensor(in_stock, device=device.current())
         weights = self._counts.new_tensor([each.weight for each in share.microbatches])
-        # A repeated layer of multi-token prediction calls its router more than once.
-        own = torch.cat([each.view(rounds, -1, each.size(-1)) for each in calls], dim=1)
-        table = own.new_zeros(share.total // self._replicas, *own.shape[1:])
-        _sum_over_teams(table.index_add_(0, where, own * weights.view(-1, 1, 1)), reshard)
-        for row, counts in enumerate(table.split([len(each) // rounds for each in calls], dim=1)):
+        tables = {}
+        for name, each in zip(self._names, calls, strict=True):
+            # A repeated layer of multi-token prediction calls its router more than once.
+            own = each.view(rounds, -1, each.size(-1)) * weights.view(-1, 1, 1)
+            table = own.new_zeros(share.total // self._replicas, *own.shape[1:])
+            tables[name] = table.index_add_(0, where, own)
+        _sum_over_teams(tables, reshard)
+        for row, counts in enumerate(tables.values()):
             totals = counts.flatten(0, 1).cumsum(0)
             means = totals / torch.arange(1, len(totals) + 1, device=totals.device).unsqueeze(1)
             mine = means.view(counts.shape)[where].flatten(0, 1)
@@ -123,7 +135,8 @@ class GlobalBalance:
 
     def end_step(self, reshard: ReshardGroup | None) -> None:
         if not self.is_exact:
-            self._counts /= self._routers[0].tp_cp_group.size()  # each rank has its replica's
-            _sum_over_teams(self._counts, reshard)
+            for counts, router in zip(self._counts, self._routers, strict=True):
+                counts /= router.tp_cp_group.size()  # each rank has its replica's
+            _sum_over_teams(dict(zip(self._names, self._counts, strict=True)), reshard)
             self._shares.copy_(self._counts / self._counts.sum(1, keepdim=True).clamp(min=1))
             self._counts.zero_()

@@ -5,20 +5,21 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.distributed import ProcessGroup, Work
+from torch.distributed import Work
 
 from megatron_ntp.compat.comm import groups
 from megatron_ntp.reshard.shards import bit_sum
+from megatron_ntp.reshard.stage_group import StageGroup
 
 
 class Exchange:
     """One rank's side of one round, in which it only sends or only receives."""
 
     def __init__(
-        self, group: ProcessGroup, views: dict[int, list[torch.Tensor]], dtype: torch.dtype
+        self, stage: StageGroup, views: dict[int, list[torch.Tensor]], dtype: torch.dtype
     ) -> None:
         """`dtype` is the messages'."""
-        self._group = group
+        self.stage, self._group = stage, stage.group
         self.peers = sorted(views)
         self._views = [views[peer] for peer in self.peers]
         self._counts = [sum(part.numel() for part in parts) for parts in self._views]

@@ -14,7 +14,7 @@ import torch
 from megatron.core.transformer.moe.moe_logging import get_moe_metrics_tracker
 
 from megatron_ntp import device
-from megatron_ntp.compat.mcore import routers, te_state, trackers
+from megatron_ntp.compat.mcore import names, routers, te_state, trackers
 from megatron_ntp.compat.mcore.ddp import Chunks
 from megatron_ntp.layout.split import head_share
 
@@ -35,6 +35,8 @@ class Figure(NamedTuple):
     """If Megatron divides it by a replica's microbatches: whether it also averages replicas."""
     place: tuple[int, int] | None = None
     """If a rank has only some of its values: the first's index, and how many there are in all."""
+    is_in_each_stage: bool = False
+    """Whether all stages count the same, and Megatron divides by their number."""
 
 
 type Contents = list[tuple[str, int]]
@@ -43,8 +45,8 @@ type Contents = list[tuple[str, int]]
 
 def of_model(chunks: Chunks, tp_rank: int, degree: int) -> Iterator[Figure]:
     """All that Megatron's layers, or a fork's, have counted or logged in this step so far."""
-    for number, counts in enumerate(routers.token_counts(chunks)):
-        yield Figure(f"tokens of router {number}", counts, Kind.PART)
+    for name, counts in routers.token_counts(chunks).items():
+        yield Figure(f"tokens of {name}", counts, Kind.PART)
     for name, entry in get_moe_metrics_tracker().metrics.items():
         kind = Kind.WHOLE if entry.reduce_group is None else Kind.PART
         is_summed = kind is Kind.PART and not entry.needs_dp_avg
@@ -54,13 +56,13 @@ def of_model(chunks: Chunks, tp_rank: int, degree: int) -> Iterator[Figure]:
             is_mean = name.endswith("loss_values")
             yield Figure(f"mtp {name}", values, Kind.WHOLE, "replicas" if is_mean else None)
     config = chunks[0].config
-    for number, core in enumerate(te_state.attention_that_tracks_logits(chunks)):
+    for name, core in names.modules(chunks, te_state.tracks_logits).items():
         if core.current_max_attn_logits is not None:
             heads = config.num_attention_heads
             groups = heads if config.multi_latent_attention else config.num_query_groups
             place = head_share(heads, groups, degree, tp_rank).queries[0], heads
             yield Figure(
-                f"logits {number}", core.current_max_attn_logits, Kind.LARGEST, None, place
+                f"logits of {name}", core.current_max_attn_logits, Kind.LARGEST, None, place
             )
 
 

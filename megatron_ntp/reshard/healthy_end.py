@@ -2,6 +2,9 @@
 
 The degraded ranks' gradients arrive while DDP reduces the healthy ranks' own. Each rank receives
 only the elements that its optimizer owns, and adds them to `main_grad` after that reduction.
+
+A step's messages take turns in one ring of memory. Where it is too small for them all, the oldest
+are finished early to make room.
 """
 
 from collections.abc import Callable, Iterable
@@ -10,43 +13,50 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from megatron_ntp import device
 from megatron_ntp.compat.mcore import ddp, te_state
-from megatron_ntp.layout.shards import ParamInfo, StageShards
+from megatron_ntp.layout import staging
+from megatron_ntp.layout.shards import ParamInfo
 from megatron_ntp.layout.transfers import Box
-from megatron_ntp.reshard.figures import Contents, Figure, Table, contents
-from megatron_ntp.reshard.group import (
-    ROUNDS_IN_FLIGHT,
-    DegradedRank,
-    ReshardGroup,
-    staging_memory,
-)
+from megatron_ntp.reshard.figures import Figure, Table, contents
+from megatron_ntp.reshard.group import DegradedRank, ReshardGroup, routes, staging_memory
 from megatron_ntp.reshard.shards import view_of
+from megatron_ntp.reshard.stage_group import StageGroup
 
 
 class HealthyEnd(ReshardGroup):
     _IS_HEALTHY = True
 
     def __init__(
-        self,
-        group: dist.ProcessGroup,
-        chunks: ddp.Chunks,
-        shards: StageShards,
-        degraded: list[DegradedRank],
-        may_hook: bool,
+        self, stage: StageGroup, chunks: ddp.Chunks, degraded: list[DegradedRank], may_hook: bool
     ) -> None:
+        self._stage, self._group, self._shards = stage, stage.group, stage.shards
         self._degraded = degraded
-        self._figures: tuple[list[Contents], list[Figure]] = [], []
-        super().__init__(group, chunks, shards, may_hook)
-        for round_ in self._parameter_rounds + self._gradient_rounds:
-            round_.stage_in(staging_memory(round_.nbytes))
+        self._figures: list[Figure] = []
+        super().__init__([stage], chunks, may_hook)
+        self._rounds = self._parameter_rounds + self._gradient_rounds
+        self._rounds_done = len(self._rounds)
+        self._lay_out_ring()
         ddp.after_starting_each_reduction(chunks, self.gradients_ready)
         ddp.after_all_reductions(chunks, self._add_degraded_gradients)
 
-    def _pieces(self, info: ParamInfo, gradients: bool) -> Iterable[tuple[int, Box]]:
+    def _lay_out_ring(self) -> None:
+        sizes = [round_.nbytes for round_ in self._rounds]
+        memory = staging_memory(staging.ring_size(sizes, staging.HEALTHY_STAGING_BYTES))
+        self._places = staging.ring(sizes, len(memory))
+        for round_, place in zip(self._rounds, self._places, strict=True):
+            round_.stage_in(memory[place.offset :])
+        wraps = torch.tensor(self._places[-1].follows, device=device.current())
+        dist.all_reduce(wraps, dist.ReduceOp.MAX)
+        self._all_have_room = not wraps.item()
+
+    def _pieces(
+        self, stage: StageGroup, info: ParamInfo, gradients: bool
+    ) -> Iterable[tuple[int, Box]]:
         me = info.grid.owner_at(self._group.rank())
         if me and me.replica in self._shards.owning_replicas(info):
             for peer, degraded in enumerate(self._degraded, self._shards.group_size):
-                for route in self._routes(info, gradients, degraded, me):
+                for route in routes(self._shards, info, gradients, degraded, me):
                     yield peer, route.healthy
 
     def _weights(self, info: ParamInfo, box: Box) -> torch.Tensor:
@@ -63,23 +73,36 @@ class HealthyEnd(ReshardGroup):
         start, _ = self._shards.window(info, me.replica)
         return view_of(param.main_param.data, box._replace(offset=box.offset - start))
 
+    def _finish_rounds(self, count: int) -> None:
+        """So many of the step's first, whose memory is then free."""
+        for index in range(self._rounds_done, count):
+            if (gradients := index - len(self._parameter_rounds)) < 0:
+                self._rounds[index].wait()
+            else:
+                params = (self._params[name] for name in self._gradient_names[gradients])
+                ddp.finish_reductions(self._chunks, params)
+                self._rounds[index].unpack(torch._foreach_add_)
+            self._rounds_done = index + 1
+
+    def _restart_parameters(self) -> None:
+        self._finish_rounds(len(self._parameter_rounds))
+        self._parameters_posted = self._rounds_done = 0
+
     def _need_parameters(self, last_round: int, *hook_arguments: Any) -> None:
         # In step with this rank's own forward: a send that waits for its peer holds up the GPU.
-        for round_ in self._parameter_rounds[
-            self._parameters_posted : last_round + ROUNDS_IN_FLIGHT
-        ]:
-            round_.send()
+        for index in range(self._parameters_posted, self._rounds_to_post(last_round)):
+            self._finish_rounds(self._places[index].follows)
+            self._rounds[index].send()
             self._parameters_posted += 1
 
     def _post_gradients(self, index: int) -> None:
+        self._finish_rounds(self._places[len(self._parameter_rounds) + index].follows)
         self._gradient_rounds[index].receive()
 
     def finish_backward(self, figures: list[Figure], finalize: Callable[[], None]) -> None:
-        self.gradients_ready()
-        # A layer may log a new figure at any time, so each step has a list of its own.
-        listed = [contents(figures, of_largest) for of_largest in (False, True)]
-        self.news.send(lambda: listed)
-        self._figures = listed, figures
+        if self._all_have_room:  # if not, each round waits for its own reduction to begin
+            self.gradients_ready()
+        self._figures = figures
         finalize()
 
     def _reduce_table(self, table: Table, reduce: Callable[[torch.Tensor], object]) -> None:
@@ -89,11 +112,12 @@ class HealthyEnd(ReshardGroup):
 
     def _add_degraded_gradients(self) -> None:
         """Within `finalize`: after DDP's reduction, and before anything uses a figure."""
-        for round_ in self._parameter_rounds:
-            round_.wait()
-        for round_ in self._gradient_rounds:
-            round_.unpack(torch._foreach_add_)
-        self._combine(*self._figures)
+        self.gradients_ready()
+        # A layer may log a new figure at any time, so each step has a list of its own.
+        listed = [contents(self._figures, of_largest) for of_largest in (False, True)]
+        self._stage.news.send(lambda: listed)
+        self._finish_rounds(len(self._rounds))
+        self._combine(self._stage, listed, self._figures)
         if not self._chunks[0].ddp_config.use_distributed_optimizer:
             self._share_owned_parts()
 

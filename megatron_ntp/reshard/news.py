@@ -1,4 +1,4 @@
-"""Plain values, from the first rank of a reshard group to its degraded ranks.
+"""Plain values, from the first rank of a stage's group to its degraded ranks.
 
 The other healthy ranks take no part, and the first does not wait for its news to arrive until
 the step's end.
@@ -57,6 +57,11 @@ class News:
             ):
                 works = groups.post(self._group, dict.fromkeys(self.peers, message), receives={})
                 self._in_flight += [(work, message) for work in works]
+
+    def share[T](self, own: T) -> T:
+        """A healthy rank's own, which is the first one's; and that on a degraded rank."""
+        self.send(lambda: own)
+        return self.receive() if self._is_receiver else own
 
     def wait(self) -> None:
         while self._in_flight:

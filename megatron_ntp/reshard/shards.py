@@ -10,7 +10,7 @@ from megatron.core import parallel_state
 from megatron.core.transformer import TransformerConfig
 from megatron.core.utils import unwrap_model
 
-from megatron_ntp.compat.mcore import ddp, te_state
+from megatron_ntp.compat.mcore import ddp, names, te_state
 from megatron_ntp.compat.mcore.ddp import Chunks
 from megatron_ntp.layout.shards import Grid, ParamInfo, StageShards
 from megatron_ntp.layout.split import Span
@@ -24,7 +24,7 @@ _LOCAL_EXPERT = (
 _EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(.*)")
 
 
-def _global_name(model: torch.nn.Module, name: str) -> str:
+def _with_experts_number(model: torch.nn.Module, name: str) -> str:
     for pattern in _LOCAL_EXPERT:
         if match := pattern.fullmatch(name):
             layer: Any = model.get_submodule(match["layer"])
@@ -36,7 +36,7 @@ def _global_name(model: torch.nn.Module, name: str) -> str:
 def named_parameters(chunks: Chunks) -> dict[str, Any]:
     """In forward order, under names that are the same on healthy and degraded ranks."""
     return {
-        f"{index}.{_global_name(model, name)}": param
+        names.in_whole_model(model, index, _with_experts_number(model, name)): param
         for index, model in enumerate(map(unwrap_model, chunks))
         for name, param in model.named_parameters()
     }
@@ -116,8 +116,8 @@ def _buckets_on_paper(chunks: Chunks) -> list[tuple[int, dict[Any, Span]]]:
 
 
 def describe(chunks: Chunks) -> StageShards:
-    names = {param: name for name, param in named_parameters(chunks).items()}
-    position = {param: index for index, param in enumerate(names)}
+    name_of = {param: name for name, param in named_parameters(chunks).items()}
+    position = {param: index for index, param in enumerate(name_of)}
     group_size, config = chunks[0].tp_group.size() * chunks[0].dp_cp_group.size(), chunks[0].config
     in_backward_order = sorted(
         (bucket for bucket, _ in ddp.buckets(chunks)),
@@ -127,10 +127,10 @@ def describe(chunks: Chunks) -> StageShards:
     buckets, params = trained + _buckets_on_paper(chunks), []
     for index, (_, places) in enumerate(buckets):
         for param, flat in sorted(places.items(), key=lambda item: item[1]):
-            dim, stride = _split(names[param], param, config)
+            dim, stride = _split(name_of[param], param, config)
             rows, columns = param.size(0), param.numel() // param.size(0)
-            summed = _is_summed_over_tp(names[param], param, config)
-            for name, grid in _holders(names[param], config, group_size):
+            summed = _is_summed_over_tp(name_of[param], param, config)
+            for name, grid in _holders(name_of[param], config, group_size):
                 tp_ranks, is_expert = grid.tp_ranks, bool(_EXPERT.fullmatch(name))
                 shape = (
                     rows * (tp_ranks if dim == 0 else 1),

@@ -4,13 +4,17 @@ import json
 import zlib
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from megatron_ntp import values
+from megatron_ntp.compat.mcore.optimizer import Slot
+from megatron_ntp.layout.cuts import original_of
 from megatron_ntp.layout.mirror import Mirror
-from megatron_ntp.layout.shards import StageShards
+from megatron_ntp.layout.placement import ranks_in_stage
+from megatron_ntp.layout.shards import ParamInfo, StageShards
+from megatron_ntp.layout.transfers import Holding
 from megatron_ntp.reshard.shards import view_of
 from megatron_ntp.snapshots import manifest, snapshot
 from megatron_ntp.snapshots.snapshot import BLOCK_BYTES, CHECKSUM_BYTES, OFFSETS, PREFIX
@@ -21,6 +25,14 @@ from megatron_ntp.snapshots.store import Key, MirrorClient, MirrorError
 def _as(data: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     is_aligned = data.storage_offset() % dtype.itemsize == 0
     return (data if is_aligned else data.clone()).view(dtype)
+
+
+class _Source(NamedTuple):
+    """Where a parameter was."""
+
+    writers: Sequence[int]
+    shards: StageShards
+    param: ParamInfo
 
 
 class _Copy:
@@ -63,13 +75,16 @@ class _Copy:
     def _index(self) -> dict[str, Any]:
         return self._json(self._offsets.index_, self._offsets.buffers)
 
-    def buffers(self) -> torch.Tensor:
+    def buffers(self) -> dict[str, torch.Tensor]:
+        if not (lengths := self._index["buffers"]):
+            return {}
         size = self._offsets.tensors - self._offsets.buffers
-        return _as(self._checked(self._offsets.buffers, size), torch.float32)
+        flat = _as(self._checked(self._offsets.buffers, size), torch.float32)
+        return dict(zip(lengths, flat.split([*lengths.values()]), strict=True))
 
     def tensors(self, name: str) -> dict[str, torch.Tensor]:
         """The elementwise entries of this rank's part of a parameter."""
-        stored = snapshot.Stored(*self._index[name])
+        stored = snapshot.Stored(*self._index["tensors"][name])
         dtypes = {key: getattr(torch, dtype) for key, dtype in stored.dtypes.items()}
         sizes = [stored.length * dtype.itemsize for dtype in dtypes.values()]
         parts = self._checked(self._offsets.tensors + stored.offset, sum(sizes)).split(sizes)
@@ -77,78 +92,83 @@ class _Copy:
 
 
 class SnapshotReader:
-    """Reads one pipeline stage's snapshots, each from whichever copy is sound."""
+    """Reads what one healthy rank needs, each snapshot from whichever copy is sound."""
 
     def __init__(
         self,
         mirror: Mirror,
-        writers: Sequence[int],
+        stages: Sequence[int],
+        place: tuple[int, int],
         agent_of: Callable[[int], int],
         connect: Callable[[int], MirrorClient],
-        own_agent: int,
     ) -> None:
-        """`writers` are the ranks that took the snapshots, in the order of their group ranks."""
-        self._mirror, self._writers = mirror, writers
-        self._agent_of, self._connect, self._own_agent = agent_of, connect, own_agent
+        """`stages` are the old ones that had its layers, with the one that it takes after last.
+
+        `place` is its launch rank and its group rank.
+        """
+        self._mirror, self._agent_of, self._connect = mirror, agent_of, connect
+        self._writers = [ranks_in_stage(mirror.layout.healthy, stage) for stage in stages]
+        self._rank, self._group_rank = place
         self._copies: dict[tuple[int, int], _Copy] = {}
         self.bytes_read = 0
 
-    def _read[T](self, group_rank: int, read: Callable[[_Copy], T]) -> T:
-        rank, mirror = self._writers[group_rank], self._mirror
+    def _read[T](self, rank: int, read: Callable[[_Copy], T]) -> T:
+        mirror, own_agent = self._mirror, self._agent_of(self._rank)
         problems = []
-        holders = mirror.holders(self._agent_of(rank))
-        for agent in sorted(holders, key=lambda agent: agent != self._own_agent):
+        for agent in sorted(mirror.holders(self._agent_of(rank)), key=own_agent.__ne__):
             try:
                 if (agent, rank) not in self._copies:
                     key = Key(mirror.generation, rank, mirror.slot)
-                    store, is_local = self._connect(agent), agent == self._own_agent
+                    store, is_local = self._connect(agent), agent == own_agent
                     self._copies[agent, rank] = _Copy(store, key, mirror.iteration, is_local)
                 return read(self._copies[agent, rank])
             except MirrorError as error:
                 problems.append(f"on node {agent}, {error}")
         raise MirrorError(f"no copy of rank {rank}'s snapshot is sound: {'; '.join(problems)}")
 
+    def _numbers_of(self, rank: int) -> dict[str, Any]:
+        return self._read(rank, lambda copy: copy.numbers)
+
+    def _in_place(self, writers: Sequence[int]) -> int:
+        return writers[self._group_rank % len(writers)]
+
+    def _nearest(self, writers: Sequence[int]) -> int:
+        """This rank if it took a snapshot in that stage, and else a rank in its place."""
+        return self._rank if self._rank in writers else self._in_place(writers)
+
+    def numbers(self) -> list[dict[str, Any]]:
+        """From each of the stages."""
+        return [self._numbers_of(self._nearest(writers)) for writers in self._writers]
+
     def first_writers_numbers(self) -> dict[str, Any]:
-        return self._read(0, lambda copy: copy.numbers)
+        return self._numbers_of(self._writers[-1][0])
 
-    def _nearest(self, rank: int, group_rank: int) -> int:
-        """This rank's own snapshot if it took one, and else that of a rank in its place."""
-        is_writer = rank in self._writers
-        return self._writers.index(rank) if is_writer else group_rank % len(self._writers)
-
-    def numbers(self, rank: int, group_rank: int) -> dict[str, Any]:
-        return self._read(self._nearest(rank, group_rank), lambda copy: copy.numbers)
-
-    def numbers_in_place_of(self, group_rank: int) -> dict[str, Any]:
+    def numbers_in_its_place(self) -> dict[str, Any]:
         """For teams of the same shape. All of one team get those of one team."""
-        return self._read(group_rank % len(self._writers), lambda copy: copy.numbers)
+        return self._numbers_of(self._in_place(self._writers[-1]))
 
-    def restore(
-        self, state: TrainingState, shards: StageShards, rank: int, group_rank: int
-    ) -> None:
+    def restore(self, state: TrainingState, shards: StageShards) -> None:
         """Loads the tensors, and those numbers that belong to the optimizer."""
-        nearest = self._nearest(rank, group_rank)
-        old, numbers = self._read(nearest, lambda copy: (copy.shards(), copy.numbers))
-        if state.buffers:
-            saved = self._read(nearest, _Copy.buffers).split([len(b) for b in state.buffers])
-            torch._foreach_copy_(state.buffers, saved)
-        old_params = {p.name: p for p in old.params}
-        for param in (p for p in shards.params if p.name in state.slots):
-            slot, before, me = (
-                state.slots[param.name],
-                old_params[param.name],
-                param.grid.owner_at(group_rank),
-            )
+        sources: dict[str, _Source] = {}
+        for writers in self._writers:
+            old = self._read(nearest := self._nearest(writers), _Copy.shards)
+            sources |= {param.name: _Source(writers, old, param) for param in old.params}
+            saved = self._read(nearest, _Copy.buffers)
+            if names := [name for name in saved if name in state.buffers]:
+                torch._foreach_copy_([state.buffers[n] for n in names], [saved[n] for n in names])
+        for param in (param for param in shards.params if param.name in state.slots):
+            slot, me = state.slots[param.name], param.grid.owner_at(self._group_rank)
             assert me
-            mine = shards.holding(param, me.tp_rank, slot.window)
-            for owner, boxes in old.overlaps(
-                before, mine, old.parameter_tp_ranks(before, me.tp_rank)
-            ):
-                writer = before.grid.group_rank(owner)
-                tensors = self._read(writer, partial(_Copy.tensors, name=param.name))
-                for key, source in tensors.items():
-                    target = manifest.entry(slot, key, source.dtype)
-                    self.bytes_read += source.nbytes
-                    for theirs, ours in boxes:
-                        view_of(target, ours).copy_(view_of(source, theirs))
-        state.load_numbers([numbers, *(copy.numbers for copy in self._copies.values())])
+            source = sources.get(param.name) or sources[original_of(param.name)]
+            self._fill(slot, shards.holding(param, me.tp_rank, slot.window), me.tp_rank, source)
+        state.load_numbers([self.numbers()[-1], *(copy.numbers for copy in self._copies.values())])
+
+    def _fill(self, slot: Slot, mine: Holding, tp_rank: int, source: _Source) -> None:
+        writers, old, param = source
+        for owner, boxes in old.overlaps(param, mine, old.parameter_tp_ranks(param, tp_rank)):
+            writer = writers[param.grid.group_rank(owner)]
+            for key, saved in self._read(writer, partial(_Copy.tensors, name=param.name)).items():
+                target = manifest.entry(slot, key, saved.dtype)
+                self.bytes_read += saved.nbytes
+                for theirs, ours in boxes:
+                    view_of(target, ours).copy_(view_of(saved, theirs))

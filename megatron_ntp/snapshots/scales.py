@@ -11,10 +11,9 @@ from typing import Any
 
 import torch
 from megatron.core.fp8_utils import get_fp8_recipe
-from megatron.core.utils import unwrap_model
 
 from megatron_ntp import device
-from megatron_ntp.compat.mcore import te_state
+from megatron_ntp.compat.mcore import names, te_state
 from megatron_ntp.compat.mcore.ddp import Chunks
 from megatron_ntp.layout.shards import StageShards
 
@@ -41,10 +40,8 @@ class Fp8Scales:
         weights = (p.name for p in shards.params if re.search(r"\.linear_\w+\.weight$", p.name))
         self._names = sorted({_entry(name).removesuffix(".weight") for name in weights})
         self._layers: dict[str, list[Any]] = defaultdict(list)
-        for index, model in enumerate(map(unwrap_model, chunks)):
-            for name, module in model.named_modules():
-                if hasattr(module, "fp8_meta"):
-                    self._layers[_entry(f"{index}.{name}")].append(module)
+        for name, module in names.modules(chunks, lambda each: hasattr(each, "fp8_meta")).items():
+            self._layers[_entry(name)].append(module)
         history, entries = self._config.fp8_amax_history_len, len(self._names)
         sizes = [entries * tensors * (history + 1) for tensors in _TENSORS.values()]
         self.table = torch.zeros(sum(sizes), device=device.current())
@@ -52,7 +49,16 @@ class Fp8Scales:
 
     def _rows(self, direction: str) -> torch.Tensor:
         """For each entry: its history of amaxes, then its scale, mirrored."""
-        return self._parts[direction].view(len(self._names), -1, _TENSORS[direction])
+        length = self._config.fp8_amax_history_len + 1
+        return self._parts[direction].view(len(self._names), length, _TENSORS[direction])
+
+    def entries(self) -> dict[str, torch.Tensor]:
+        """The table's parts, by names that hold in any layout."""
+        return {
+            f"{name} {direction}": rows.view(-1)
+            for direction in _TENSORS
+            for name, rows in zip(self._names, self._rows(direction), strict=True)
+        }
 
     def _states(self, name: str, direction: str) -> list[Any]:
         """Until its first forward pass, a layer has none, or a checkpoint's of another recipe."""

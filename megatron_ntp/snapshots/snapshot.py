@@ -1,9 +1,8 @@
 """Copies a healthy rank's shard of the training state to the mirror, beside the next step.
 
 A snapshot is a header, a checksum for each block of the body, and the body. The header is plain
-values, after their size and CRC. The body is the stage's layout and the index of the owned tensors,
-both in JSON, then the buffers, and those tensors. It never leaves memory, so the format may change
-between releases.
+values, after their size and CRC. The body is the stage's layout and an index in JSON, then the
+buffers and the owned tensors. It never leaves memory, so the format may change between releases.
 
 The body moves in chunks. One thread copies them from the device, and never waits for the network.
 Another sums each chunk that has arrived and sends it to the buddy. In both copies the header is
@@ -105,10 +104,11 @@ class _Contents:
     ) -> None:
         self.held = state.held
         owned, stored = _owned_tensors(state, shards, group_rank)
-        self.sources = _chunks(state.buffers, owned)
-        layout, index = (json.dumps(each).encode() for each in (shards.to_json(), stored))
+        self.sources = _chunks([*state.buffers.values()], owned)
+        listed = {"buffers": {name: len(b) for name, b in state.buffers.items()}, "tensors": stored}
+        layout, index = (json.dumps(each).encode() for each in (shards.to_json(), listed))
         owned_bytes = sum(tensor.nbytes for tensor in owned)
-        all_bytes = owned_bytes + sum(tensor.nbytes for tensor in state.buffers)
+        all_bytes = owned_bytes + sum(tensor.nbytes for tensor in state.buffers.values())
         blocks = _blocks(len(layout) + len(index) + all_bytes)
         body = header_bytes + BLOCK_BYTES * _blocks(CHECKSUM_BYTES * blocks)
         self.nbytes = end = body + BLOCK_BYTES * blocks

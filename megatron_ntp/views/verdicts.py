@@ -54,8 +54,7 @@ def acceptance(
             "step after one loss": f"{degraded:.3g} s ({degraded / step - 1:+.1%})",
             "tokens a second after one loss": f"{throughput:.1%}, with batch policy {policy}",
         }
-        if loss.dropped_throughput:
-            rows["  with no room to shrink"] = f"{loss.dropped_throughput:.1%}"
+        rows["shape after one loss"] = str(loss.degraded_shape)
         shrunk = loss.degraded_gpu_memory_bytes
         memories |= {
             "  after one loss, healthy rank": memory(loss.healthy_gpu_memory_bytes),

@@ -47,7 +47,7 @@ def test_tp_overlap_helps_only_healthy_replicas(llama):
     )
     assert 0.8 < overlapped.step_seconds / plain.step_seconds < 0.97
     degraded = plain.job.degraded_at(7)
-    assert overlapped.team_seconds(degraded, 8) == plain.team_seconds(degraded, 8)
+    assert overlapped.pace(degraded) == plain.pace(degraded)
 
 
 @pytest.mark.parametrize("name", published.KORTHIKANTI)
@@ -72,15 +72,17 @@ def test_one_lost_gpu(llama):
     shard = job.parameters(job.whole, 0).dense
     assert 1 < loss.degraded_step_seconds / loss.step_seconds < 8 / 7
     grown = loss.healthy_gpu_memory_bytes - loss.gpu_memory_bytes
-    assert grown == pytest.approx(12 * shard * (1 / 31 - 1 / 32), abs=2)
+    assert grown == pytest.approx(
+        12 * shard * (1 / 31 - 1 / 32) + 4 * shard / 31, abs=2
+    )  # and staging
     assert loss.mirror_bytes_per_rank == pytest.approx(48 * shard / 31)
     assert loss.gpu_memory_bytes < loss.degraded_gpu_memory_bytes < loss.gpu_capacity_bytes
 
 
 def test_a_lone_replica_falls_back_to_the_next_degree_that_divides(llama):
-    flags = llama | {"global_batch_size": 64}
-    loss = estimate_loss(flags, 32, "h200")
-    halved = estimate_loss(flags | {"tensor_model_parallel_size": 4}, 16, "h200")
+    flags = llama | {"global_batch_size": 64, "pipeline_model_parallel_size": 1, "num_layers": 20}
+    loss = estimate_loss(flags, 8, "h200")
+    halved = estimate_loss(flags | {"tensor_model_parallel_size": 4}, 4, "h200")
     assert loss.degraded_step_seconds == pytest.approx(halved.step_seconds)
     assert (loss.healthy_gpu_memory_bytes, loss.degraded_gpu_memory_bytes) == (
         halved.gpu_memory_bytes,

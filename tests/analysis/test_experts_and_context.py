@@ -12,11 +12,13 @@ from megatron_ntp.estimate.config.settings import Recovery
 from megatron_ntp.estimate.cost import memory
 from megatron_ntp.estimate.cost.estimates import CostModel
 from megatron_ntp.estimate.cost.loss import estimate_loss
-from megatron_ntp.estimate.cost.teams import layout_after, placed
+from megatron_ntp.estimate.cost.planner import Planner
+from megatron_ntp.estimate.cost.teams import counts_of, placed
 from megatron_ntp.estimate.failures import strategies
 from megatron_ntp.estimate.failures.damage import follow
 from megatron_ntp.estimate.failures.outages import Outage
 from megatron_ntp.estimate.failures.scenario import Saves, Scenario
+from megatron_ntp.layout.placement import place
 
 H100 = load_hardware("h100")
 EXPERT = 3 * 4096 * 14336  # One of Mixtral's, in one layer.
@@ -34,7 +36,8 @@ def deepseek(configs):
 
 
 def after_losing(job, *ranks):
-    return layout_after(job, placed(job.topology(), ranks), job.min_tp)
+    """In the launched stages."""
+    return counts_of(job, place(job.topology(), ranks))
 
 
 def test_published_parameter_counts(mixtral, deepseek):
@@ -57,22 +60,21 @@ def test_the_tp_groups_of_a_team(mixtral, changes, groups):
     assert Job.from_flags(mixtral | changes, 512).spec.team == groups
 
 
-def test_ep8_becomes_ep7_with_two_experts_on_its_busiest_rank(mixtral):
+def test_at_ep7_each_rank_has_an_expert_and_a_copy_of_the_eighth(mixtral):
     job = Job.from_flags(mixtral, 512)
     (whole, healthy), (narrow, degraded) = after_losing(job, 5)
     assert (whole, healthy, narrow, degraded) == (job.whole, 15, TeamShape(True, 7, 1, 7), 1)
     assert job.expert_share(whole) == (8, 1, 1, 14336, 8 * 4096 * 2 / 8)
-    assert job.expert_share(narrow) == (7, 1, 2, 14336, 7 * 4096 * 2 / 8)
+    assert job.expert_share(narrow) == pytest.approx((7, 1, 2, 14336, 4096))
     assert job.parameters(narrow, 1).experts == 8 * 2 * EXPERT
-    # Experts are most of the work, and the busiest rank has 14/8 as much of it.
-    assert 1.5 < 1 / CostModel(job, H100).speed(narrow) < 14 / 8
+    assert 1 < CostModel(job, H100).slowdown(narrow) < 1.3
 
 
 def test_a_degraded_team_holds_whole_experts_and_waits_for_its_narrowest_replica(mixtral):
     job = Job.from_flags(mixtral | TP2, 512)
     assert job.expert_share(job.whole)[:4] == (8, 2, 1, 7168)
     narrow = after_losing(job, 0)[1][0]
-    assert (narrow, job.expert_share(narrow)[:4]) == (TeamShape(True, 15, 1, 8), (15, 1, 1, 14336))
+    assert (narrow, job.expert_share(narrow)[:4]) == (TeamShape(True, 15, 1, 8), (15, 1, 2, 14336))
     assert after_losing(replace(job, min_tp=2), 0)[1][0] == TeamShape(True, 14, 2, 7)
 
 
@@ -80,7 +82,7 @@ def test_a_lone_team_splits_into_a_healthy_and_a_degraded_one(mixtral):
     job = Job.from_flags(mixtral, 32)
     assert after_losing(job, 9) == ((TeamShape(False, 4, 1, 4), 1), (TeamShape(True, 3, 1, 3), 1))
     stock = estimate_loss(mixtral | {"expert_model_parallel_size": 4}, 16, "h100")
-    assert estimate_loss(mixtral, 32, "h100").healthy_gpu_memory_bytes == stock.gpu_memory_bytes
+    assert CostModel(job, H100).gpu_bytes(TeamShape(False, 4, 1, 4)) == stock.gpu_memory_bytes
 
 
 def test_experts_are_sharded_over_teams_and_the_rest_over_all_replicas(mixtral):
@@ -136,9 +138,8 @@ def test_one_fault_drops_a_whole_team_unless_it_may_shrink(mixtral):
     history = follow(scenario.cluster(), [Outage(0, 1e6, range(3, 4))], 1e6)
     drop, ntp = (strategies.shrink_in_place(scenario, history, s) for s in ("drop-replicas", "ntp"))
     assert drop.throughput_lost == pytest.approx(0.5, abs=0.01)
-    assert ntp.throughput_lost == pytest.approx(
-        1 - (8 + 7 * scenario.cost.speed(job.degraded_at(0))) / 16, abs=0.01
-    )
+    left = scenario.cost.throughput(Planner(scenario.cost).teams(placed(job.topology(), [3])))
+    assert ntp.throughput_lost == pytest.approx(1 - left, abs=0.01) and left > 0.85
 
 
 def test_simulate_names_the_team(cli, configs):
@@ -162,13 +163,6 @@ def test_plan_searches_ep(cli, configs):
     assert kept["ep"] == 2 < best["ep"]
     assert kept["tokens_per_second"] < best["tokens_per_second"]
     assert "EP  ETP" in cli(*command, "--keep", "tp")
-
-
-def test_plan_drops_a_replica_that_would_hold_its_team_back(cli, configs):
-    keep = [word for name in ("tp", "pp", "ep", "microbatch") for word in ("--keep", name)]
-    command = ["plan", configs / "deepseek-v3.yaml", *keep, "--set", "ntp-min-tp-size=", "--json"]
-    for plan in cli(*command)["plans"]:
-        assert plan["flags"][-2:] == ["--ntp-min-tp-size", "2"]
 
 
 def test_plan_splits_a_context_that_does_not_fit(cli, configs):

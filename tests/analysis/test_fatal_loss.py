@@ -86,17 +86,22 @@ def test_a_warning_means_that_some_loss_leaves_no_layout(tiny, changes, world_si
 
 @pytest.mark.parametrize("world_size", [32, 64])
 def test_a_loss_after_which_healthy_ranks_overflow_ends_the_job(configs, tmp_path, world_size):
-    flags = load_config(configs / "llama3-70b.yaml").arguments
-    needed = estimate_loss(flags, world_size, "h100").healthy_gpu_memory_bytes / GIB
+    """Even in the most frugal shape, which is all that is left on a GPU that only just fits."""
+    flags = load_config(configs / "llama3-70b.yaml").arguments | {
+        "recompute_granularity": "full",
+        "global_batch_size": 64,
+    }
+    whole = estimate_loss(flags, world_size, "h100").gpu_memory_bytes / GIB
 
     def outcome(memory):
         (tmp_path / "gpu.yaml").write_text(f"{{base: h100, memory-gib: {memory}}}")
         job = flags, world_size, str(tmp_path / "gpu.yaml")
         return estimate_loss(*job).degraded_step_seconds, fatal_loss_warning(cost_model(*job))
 
-    step, warning = outcome(needed - 0.1)
-    assert step is None and f"would need an estimated {needed:.1f} of" in warning
-    step, warning = outcome(needed + 0.1)
+    step, warning = outcome(whole + 0.1)
+    needed = re.search(r"would need an estimated (\S+) of", warning)
+    assert step is None
+    step, warning = outcome(float(needed[1]) + 0.1)
     assert step > 0 and warning is None
 
 

@@ -16,6 +16,7 @@ RESULTS = Path(__file__).with_name("results")
 ADDED = {
     "mirror_bytes_per_second_per_node",
     "degraded_throughput",
+    "degraded_shape",
     "unknown",
     "dropped_throughput",
     "fits",

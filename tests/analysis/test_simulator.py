@@ -129,11 +129,11 @@ def test_the_papers_figures(cli, configs, tmp_path):
 
 
 @pytest.mark.parametrize(("domain", "tp"), [(8, 8), (32, 32), (72, 64)])
-def test_a_wider_blast_takes_ntps_gain_away(cli, configs, domain, tp):
-    def gain(radius):
+def test_a_wider_blast_takes_ntps_gain_away_but_for_new_cuts(cli, configs, domain, tp):
+    def gain(radius, keeps_stages="true"):
         keys = {"ntp-domain-size": domain, "tensor-model-parallel-size": tp, "ntp-min-tp-size": 1}
         keys |= {"world-size": 128 * tp, "global-batch-size": 256, "failures.blast-radius": radius}
-        keys |= {"hidden-size": 8192, "failures.days": 60}
+        keys |= {"hidden-size": 8192, "failures.days": 60, "ntp-keep-stages": keeps_stages}
         sets = [word for key, value in keys.items() for word in ("--set", f"{key}={value}")]
         rows = cli("simulate", configs / "ntp-paper.yaml", "--json", "--runs", 2, *sets)[
             "strategies"
@@ -142,6 +142,7 @@ def test_a_wider_blast_takes_ntps_gain_away(cli, configs, domain, tp):
 
     assert gain(1) > 0.01
     assert gain(domain) == 0
+    assert gain(domain, keeps_stages="false") > 0.01, "its other stages go on, cut anew"
 
 
 def test_a_seed_fixes_the_result(cli, configs):

@@ -67,6 +67,7 @@ def test_the_best_size_is_found(best):
 
 def test_the_estimate_for_spares_agrees_with_real_placement(cli, configs):
     path, policy = configs / "mixtral-8x7b.yaml", ("--set", "failures.days=120")
+    policy += ("--set", "ntp-batch-policy=exact")
     advised = simulate(cli, path, *policy, "--runs", 6)
     advice = advised["recommendation"]
     assert advice["strategy"] == "ntp-with-spares"

@@ -17,11 +17,16 @@ from megatron_ntp.estimate.cost.loss import estimate_loss
     ],
 )
 def test_each_lack_of_memory_has_its_verdict(check, configs, tmp_path, below, heading, survives):
-    config = load_config(path := configs / "llama3-8b.yaml")
+    recomputes = "recompute-granularity: full\nrecompute-method: uniform\nrecompute-num-layers: 1\n"
+    text = (configs / "llama3-8b.yaml").read_text() + recomputes  # which leaves no way to save more
+    (path := tmp_path / "job.yaml").write_text(text)
+    config = load_config(path)
     loss = estimate_loss(
         config.arguments, config.world_size, replace(config.hardware, memory_gib=999)
     )
     gib = (getattr(loss, below) - 1000) / 2**30 if below else 999
+    if below == "healthy_gpu_memory_bytes":  # too little for them even without any staging
+        gib = (loss.gpu_memory_bytes + 1000) / 2**30
     (gpu := tmp_path / "gpu.yaml").write_text(f"base: h100\nmemory-gib: {gib}\n")
     assert check(path, "--hardware", gpu).startswith(heading)
     result = check(path, "--hardware", gpu, "--strict", "--json", status=int(bool(below)))

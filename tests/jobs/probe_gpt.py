@@ -19,10 +19,11 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.optimizer import MegatronOptimizer
 from megatron.core.transformer.moe import fused_a2a
 from megatron.core.utils import unwrap_model
-from megatron.training import get_args
 from megatron.training.global_vars import get_run_config, get_train_state
 from torch.utils.weak import WeakIdKeyDictionary
 
+from megatron_ntp.compat import patches
+from megatron_ntp.engine.degraded_build import DegradedBuild
 from megatron_ntp.engine.trial import Trials
 from megatron_ntp.layout.shards import StageShards
 from megatron_ntp.trainers.megatron_lm import pretrain_gpt
@@ -32,6 +33,7 @@ DIRECTORY = Path(PROBE["directory"])
 RANK = int(os.environ["MEGATRON_NTP_RANK"])
 NUMBERS = WeakIdKeyDictionary()
 COMPILED = set()
+BUILDERS = patches._handlers["GPTModel.__new__"]
 TE_BASE = "transformer_engine.pytorch.module.base"
 
 
@@ -41,9 +43,7 @@ def record(kind, **fields):
 
 
 def is_degraded():
-    return parallel_state.get_tensor_model_parallel_world_size() < (
-        get_args().tensor_model_parallel_size
-    )
+    return any(isinstance(getattr(each, "__self__", 0), DegradedBuild) for each in BUILDERS)
 
 
 def misbehave(step):
@@ -125,6 +125,59 @@ def record_speed_features(model, planned):
         dispatcher=next((type(each).__name__ for each in dispatchers if each), None),
         expert_buffers=NUMBERS.setdefault(buffer, time.time_ns()) if buffer else None,
     )
+
+
+def count_work(model):
+    """In forward passes of steps: each layer's share of its weights, and the experts' rows."""
+
+    def note(kind, amount):
+        if not Trials.is_running and model.training:
+            step = get_train_state().iteration + 1
+            record(kind, step=step, amount=amount, degraded=is_degraded())
+
+    degree = parallel_state.get_tensor_model_parallel_world_size()
+    for layer in model.decoder.layers:
+        layer.self_attention.register_forward_hook(
+            lambda _, inputs, output: note("work", inputs[0].size(1) / degree)
+        )
+        if experts := getattr(layer.mlp, "experts", None):
+            experts.register_forward_hook(lambda _, inputs, output: note("rows", len(inputs[0])))
+
+
+def route_evenly():
+    """Each expert in turn, whatever the token."""
+    from megatron.core.transformer.moe.router import TopKRouter
+
+    gating = TopKRouter.gating
+
+    def even(self, tokens):
+        logits = gating(self, tokens)
+        turns = torch.arange(logits[..., 0].numel()).view(logits.shape[:-1]) % logits.size(-1)
+        return logits + 10 * torch.nn.functional.one_hot(turns, logits.size(-1))
+
+    TopKRouter.gating = even
+
+
+def plan_for_small_gpus(recomputed):
+    """With room for a degraded rank at TP1 only if it recomputes so many layers."""
+    import msgspec
+
+    from megatron_ntp.estimate.cost import running, shapes
+
+    describe = running.describe
+
+    def with_less_memory(*args):
+        job, hardware = msgspec.json.decode(
+            describe(*args), type=tuple[running.Job, running.Hardware]
+        )
+        team = job.degraded_at(1)
+        team = team._replace(build=team.build._replace(recomputed=recomputed))
+        gib = (running.CostModel(job, hardware).gpu_bytes(team) + 1) / shapes._USABLE_MEMORY / 2**30
+        return msgspec.json.encode(
+            [job, msgspec.structs.replace(hardware, memory_gib=gib)]
+        ).decode()
+
+    running.describe = with_less_memory
 
 
 def record_graphs(layer, step):
@@ -305,6 +358,9 @@ def forward_step(data_iterator, model, **planning):
             record_identities(unwrap_model(model))
         if PROBE.get("features"):
             record_speed_features(unwrap_model(model), bool(planning))
+        if PROBE.get("work") and not getattr(unwrap_model(model), "counts_work", False):
+            unwrap_model(model).counts_work = True
+            count_work(unwrap_model(model))
         if PROBE.get("resources"):
             record_resources()
         if PROBE.get("experts") and (loads := getattr(unwrap_model(model), "expert_loads", None)):
@@ -585,6 +641,18 @@ if PROBE.get("skip") == "pull":
             self._views[0][0][0, 0] = 0.125
 
     Exchange.unpack = unpack_all_but_one
+if "room_if_recomputing" in PROBE:
+    plan_for_small_gpus(PROBE["room_if_recomputing"])
+if PROBE.get("unplanned"):  # as if the cost model could not take the job
+    from megatron_ntp.estimate.cost import running
+
+    running.describe = lambda *args: None
+if PROBE.get("even_routing"):
+    route_evenly()
+if "staging_bytes" in PROBE:
+    from megatron_ntp.layout import staging
+
+    staging.HEALTHY_STAGING_BYTES = PROBE["staging_bytes"]
 if "round_elements" in PROBE:
     from megatron_ntp.reshard import group as reshard
 

@@ -85,6 +85,23 @@ def test_under_auto_a_loss_costs_a_large_dense_recipe_under_a_hundredth(check, n
 
 
 @pytest.mark.skipif(not RECIPES.exists(), reason="needs ../shared/data")
+@pytest.mark.parametrize(
+    ("name", "auto", "exact"),
+    [
+        ("zoo-deepseek-v3-h100", 0.97, 0.96),
+        ("mlm-mixtral-8x7b", 0.91, 0.88),
+        ("swiss-apertus-70b", 0.997, 0.965),
+        ("llmjp-v4-32b", 0.99, 0.865),
+        ("mlm-gptoss", 0.74, 0.74),
+    ],
+)
+def test_what_a_loss_leaves_of_a_recipe(check, name, auto, exact):
+    for policy, least in (("auto", auto), ("exact", exact)):
+        more = ["--ntp-batch-policy", policy, "--use-persistent-ckpt-worker"]
+        assert check(*recipe(name), "--json", *more)[1]["degraded_throughput"] >= least
+
+
+@pytest.mark.skipif(not RECIPES.exists(), reason="needs ../shared/data")
 def test_a_recipe_that_needs_a_recent_te_is_accepted_on_a_machine_without_it(check):
     code, result = check(*recipe("zoo-deepseek-v3-h100"), "--json")
     assert (code, result["refused"], result["unknown"]) == (0, [], [])
@@ -119,7 +136,8 @@ def test_a_config_and_its_sbatch_file_are_the_same_job_and_fit(check, name):
     world_size = 8 * int(re.search(r"--nodes=(\d+)", sbatch.read_text())[1])
     code, result = check(world_size, megatron_flags(sbatch.with_suffix(".yaml")), "--json")
     assert code == 0
-    assert 1 < result["degraded_step_seconds"] / result["step_seconds"] < 1.4
+    # A new cut may be more even than the job's own.
+    assert 0.95 < result["degraded_step_seconds"] / result["step_seconds"] < 1.4
     assert result["guest_gpu_memory_bytes"] < result["gpu_capacity_bytes"]
     assert check(world_size, sbatch_flags(sbatch), "--json") == (0, result)
 

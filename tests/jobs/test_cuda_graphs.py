@@ -33,7 +33,7 @@ def test_graphs_are_captured_anew_for_each_assignment(jobs, flags, pp):
     job = jobs.start(
         spec,
         "--ntp-inject-fault 1@3:backward --ntp-warm-up-wait 0",
-        probe={"graphs": True, "compile_seconds": 2},
+        probe={"graphs": True, "compile_seconds": 2, "unplanned": True},
         env=ENV,
     )
     job.wait_until(lambda: sum(sizes[0] == 1 for sizes in column(job, "tp_sizes")) > 2)

@@ -64,7 +64,7 @@ def assert_same_logged_losses(job, stock):
     [
         slow(moe(1, 8, OVERLAPPED), [1, 0, 1, 1, 1, 1, 1, 1], id="no TP"),
         quick(moe(2, 4, f"{OVERLAPPED} {SP} {GQA}"), [1, 2, 2, 2], id="TP2"),
-        slow(moe(1, 8, OVERLAPPED, pp=2), [1, 0, *[1] * 9, 0, *[1] * 4], id="PP"),
+        slow(moe(1, 8, OVERLAPPED, pp=2), [1, 0, *[1] * 14], id="PP"),
         slow(moe(2, 4, f"{OVERLAPPED} {SP}", pp=2), [1, 2, 2, 2, 2, 1, 2, 2], id="TP2, PP"),
         slow(moe(4, 2, f"{OVERLAPPED} {SP} {SHARED_AND_BIASED}"), [3, 4], id="shared, biased"),
         slow(moe(4, 2, f"{OVERLAPPED} {SP} {DEEPSEEK}"), [3, 4], id="DeepSeek"),
@@ -168,10 +168,10 @@ def test_a_degraded_replica_places_experts_by_the_load_that_healthy_ones_measure
     job = jobs.run(spec, "--ntp-inject-fault 1@3", probe={"experts": True})
     records = [record for record in probed(job, "experts") if record["layer"] == 1]
     loads, hands = records[0]["loads"], [record["hand"] for record in records]
-    assert sorted(expert for hand in hands for expert in hand) == list(range(8))
+    copied = {expert for hand in hands for expert in hand if sum(expert in h for h in hands) > 1}
+    assert {expert for hand in hands for expert in hand} == set(range(8))
     assert sum(loads) == 2 * 32 * 2, "each token of one rank's step goes to two experts"
-    in_order = max(sum(loads[:3]), sum(loads[3:6]), sum(loads[6:]))
-    assert max(sum(loads[expert] for expert in hand) for hand in hands) < in_order
+    assert sorted(loads[expert] for expert in copied) == sorted(loads)[-2:]
 
 
 @pytest.mark.slow

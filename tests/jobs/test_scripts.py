@@ -139,6 +139,11 @@ def test_a_hook_and_a_reference_to_the_model_follow_it_into_each_layout(extended
     extended.compare("hook", SPEC, "--ntp-inject-fault 1@4", [[2, 2], [1, 2]])
 
 
+def test_a_script_that_has_hooked_its_stage_is_not_cut_anew(extended):
+    spec = SPEC.but(tp=1, pp=2)
+    extended.compare("hook", spec, "--ntp-inject-fault 1@4", [[1, 1, 1, 1], [1, 0, 1, 0]])
+
+
 IN_FOURS = Spec(2, 4, 7, "--micro-batch-size 4 --global-batch-size 32", script=SCRIPT)
 
 

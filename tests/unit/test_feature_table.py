@@ -58,7 +58,7 @@ def test_each_option_of_a_degraded_replica_is_one_of_megatrons():
 
 def test_a_degraded_replica_changes_only_its_options_and_only_where_they_exist():
     logger, saves = Namespace(tensorboard_dir="tb", log_interval=5), Namespace(async_save=True)
-    features.set_degraded_options(logger, saves)
+    features.set_options(features.degraded_options(), logger, saves)
     assert logger == Namespace(tensorboard_dir=None, log_interval=5)
     assert saves == Namespace(async_save=False)
 

@@ -39,7 +39,8 @@ class Rank:
             span, start = (start, start + size), start + size
             params.append(ParamInfo(f"p{number}", (size, 1), None, 1, 0, 0, span, Grid(1, 1, 1)))
             held[f"p{number}"] = Held((0, size), {"": torch.empty(size), "mean": torch.empty(size)})
-        self.state = SimpleNamespace(buffers=[torch.empty(size) for size in buffers], held=held)
+        named = {f"buffer {n}": torch.empty(size) for n, size in enumerate(buffers)}
+        self.state = SimpleNamespace(buffers=named, held=held)
         shards, key = StageShards(1, [start], params), Key(generation, 0, 0)
         self.snapshots = snapshot.Snapshots(self.state, shards, 0, key, self.clients)
         stack.callback(self.snapshots.close)
@@ -51,7 +52,9 @@ class Rank:
     def step(self):
         """Changes all of the state, and returns it."""
         owned = [tensor for held in self.state.held.values() for tensor in held.tensors.values()]
-        return torch.cat([torch.empty(0), *(t.normal_() for t in self.state.buffers + owned)])
+        return torch.cat(
+            [torch.empty(0), *(t.normal_() for t in [*self.state.buffers.values(), *owned])]
+        )
 
     def start(self, iteration, **numbers):
         outcome = Future()
@@ -65,7 +68,7 @@ class Rank:
     def read(self, holder, slot, iteration):
         key = Key(self._generation, 0, slot)
         copy = _Copy(self.connect(holder), key, iteration, is_local=holder is self.stores[0])
-        parts = [copy.buffers()] if self.state.buffers else []
+        parts = [*copy.buffers().values()]
         for param in copy.shards().params:
             parts += copy.tensors(param.name).values()
         return torch.cat([torch.empty(0), *parts])

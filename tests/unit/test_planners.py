@@ -1,19 +1,26 @@
 """The planners, against brute force on tensors whose elements are their own global indices."""
 
 from collections import Counter
-from itertools import product
+from itertools import pairwise, product
 
 import numpy as np
 import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from megatron_ntp.layout import batch, experts, split
+from megatron_ntp.layout import batch, experts, split, staging
+from megatron_ntp.layout.batch import Pace
+from megatron_ntp.layout.cuts import Cut, nearest_stage, stages_met
 from megatron_ntp.layout.granularity import Granularity
 from megatron_ntp.layout.groups import OwnGroups, RaggedRanks
 from megatron_ntp.layout.placement import Topology, place, world_of
 from megatron_ntp.layout.shards import Grid, Owner, ParamInfo, StageShards
 from megatron_ntp.layout.transfers import Holding, shared_boxes, tp_rank_spans
+
+
+def paces_of(speeds, granularity=batch.ANY_COUNT, bubble=0):
+    """The first is a healthy team's, and so is any that is as fast."""
+    return [Pace(1 / s, bubble / s, 1, granularity, s != speeds[0]) for s in speeds]
 
 
 def elements(holding):
@@ -87,9 +94,9 @@ def test_a_rank_gets_the_gates_of_its_own_heads(groups, per_group, degree):
     ("full", "bubble", "shrinks"), [(4, 0, True), (64, 0, True), (64, 40, False), (101, 0, False)]
 )
 def test_auto_shrinks_only_where_one_more_microbatch_costs_a_hundredth(full, bubble, shrinks):
-    speeds = [1.0] * 63 + [batch.pace(7 / 8, full, bubble)]
+    paces = paces_of([1.0] * 63 + [7 / 8], bubble=bubble)
     auto, other = (
-        batch.counts_under(policy, 64 * full, full, speeds, Granularity(), bubble)
+        batch.counts_under(policy, 64 * full, full, paces)
         for policy in ("auto", "shrink" if shrinks else "exact")
     )
     assert auto == other and (sum(auto) < 64 * full) == shrinks
@@ -205,7 +212,7 @@ def test_no_assignment_finishes_sooner(degrees, extra, pp, is_fine):
     def finish(counts):
         return max(count / speed for count, speed in zip(counts, speeds, strict=True))
 
-    counts = batch.assign(total, speeds, granularity)
+    counts = batch.assign(total, [Pace(1 / s, granularity=granularity) for s in speeds])
     assert sum(counts) == total and all(map(granularity.allows, counts))
     allowed = [count for count in range(total + 1) if granularity.allows(count)]
     assignments = (each for each in product(allowed, repeat=len(speeds)) if sum(each) == total)
@@ -214,8 +221,8 @@ def test_no_assignment_finishes_sooner(degrees, extra, pp, is_fine):
 
 def test_one_slow_interleaved_pipeline_costs_the_others_few_microbatches():
     speeds, granularity = [1.0] * 127 + [0.75], Granularity.of(4, True)
-    assert max(batch.assign(128 * 24, speeds, granularity)) == 28
-    assert max(batch.assign(128 * 24, speeds, granularity.finer())) == 25
+    assert max(batch.assign(128 * 24, paces_of(speeds, granularity))) == 28
+    assert max(batch.assign(128 * 24, paces_of(speeds, granularity.finer()))) == 25
     assert [granularity.finer().group_for(count) for count in (24, 25, 19)] == [4, 5, 5]
 
 
@@ -223,10 +230,10 @@ def test_one_slow_interleaved_pipeline_costs_the_others_few_microbatches():
 def test_an_assignment_by_samples_has_each_once_and_is_never_slower(degrees, full, size):
     speeds, total = [degree / 8 for degree in degrees], full * len(degrees)
     whole, parts = (
-        batch.counts_under("exact", total, full, speeds, Granularity(), 0, samples)
-        for samples in (1, size)
+        batch.counts_under("exact", total, full, paces_of(speeds), samples) for samples in (1, size)
     )
-    assert batch.stretch(parts, speeds, full, 0) <= batch.stretch(whole, speeds, full, 0)
+    paces = paces_of(speeds)
+    assert batch.stretch(parts, paces, full) <= batch.stretch(whole, paces, full)
     shares = [batch.share_by_samples(parts, replica, size) for replica in range(len(speeds))]
     batches = [microbatch.samples for share in shares for microbatch in share.microbatches]
     assert [share.weight for share in shares] == pytest.approx(parts)
@@ -371,31 +378,36 @@ def test_teams_use_live_ranks_once_and_healthy_ones_are_regular(data, tp, pp, cp
 
 
 @given(st.lists(st.integers(0, 1000), min_size=1, max_size=40), st.integers(1, 12))
-def test_experts_are_assigned_once_and_no_rank_gets_more_than_its_room(loads, ranks):
+def test_each_experts_tokens_are_taken_once_and_each_rank_has_as_much(loads, ranks):
     hands = experts.assign(loads, ranks)
-    assert sorted(expert for hand in hands for expert in hand) == list(range(len(loads)))
-    assert list(map(len, hands)) == [experts.experts_on(len(loads), ranks, r) for r in range(ranks)]
+    for expert in range(len(loads)):
+        spans = sorted(piece[1:] for hand in hands for piece in hand if piece.expert == expert)
+        assert [0, *(stop for _, stop in spans)] == [*(start for start, _ in spans), 1]
+    assert tuple(map(len, hands)) == experts.held_by_each(len(loads), ranks)
+    for hand in hands:
+        assert len({piece.expert for piece in hand}) == len(hand)
+        assert sum(stop - start for _, start, stop in hand) == pytest.approx(len(loads) / ranks)
 
 
 @pytest.mark.parametrize(
     ("loads", "ranks", "heaviest"),
     [
-        ([9, 9, 1, 1, 1, 1, 1, 1], 3, 11),
-        ([5, 9, 1, 7, 6, 2, 8, 5], 7, 9),
+        ([9, 9, 1, 1, 1, 1, 1, 1], 3, 8),
+        ([5, 9, 1, 7, 6, 2, 8, 5], 7, 8 + 9 / 7),
         ([4, 4, 3, 3, 2, 2], 3, 6),
     ],
 )
 def test_heavy_experts_are_kept_apart(loads, ranks, heaviest):
-    assert max(sum(loads[e] for e in hand) for hand in experts.assign(loads, ranks)) == heaviest
+    hands = experts.assign(loads, ranks)
+    taken = [sum(loads[e] * (stop - start) for e, start, stop in hand) for hand in hands]
+    assert max(taken) == pytest.approx(heaviest)
 
 
 @given(st.lists(st.integers(1, 40), min_size=1, max_size=3), st.integers(1, 5), st.integers(1, 3))
 def test_a_teams_ranks_run_equally_often_and_each_microbatch_once(counts, dp_size, quantum):
     for team, count in enumerate(counts):
-        shares = [
-            batch.share_of(counts, team, dp_size, r, 1, Granularity.of(quantum, True))
-            for r in range(dp_size)
-        ]
+        pace = Pace(1, 0, dp_size, Granularity.of(quantum, True), is_degraded=True)
+        shares = [batch.share_of(counts, team, pace, rank, 1) for rank in range(dp_size)]
         real = [each.samples.start for s in shares for each in s.microbatches if each.weight]
         assert real == list(range(sum(counts[:team]), sum(counts[:team]) + count))
         (rounds,) = {len(share.microbatches) for share in shares}
@@ -407,10 +419,14 @@ def test_a_healthy_pipeline_never_runs_a_filler(stages, longer, replicas, data):
     """It could not hide one from its routers. Ten microbatches once ran as eleven."""
     granularity = Granularity.of(stages, True, stages + longer)
     full = data.draw(st.integers(stages, 20).filter(granularity.allows))
-    speeds = data.draw(st.lists(st.sampled_from([1.0, 0.5]), min_size=1, max_size=replicas))
-    counts = batch.assign(full * replicas, speeds, granularity)
-    shares = [batch.share_of(counts, team, 1, 0, 1, granularity) for team in range(len(counts))]
-    assert sum(len(share.microbatches) for share in shares) == full * replicas
+    slower = data.draw(st.lists(st.sampled_from([1.0, 0.5]), max_size=replicas - 1))
+    paces = paces_of([1.0, *sorted(slower, reverse=True)], granularity)
+    counts = batch.assign(full * replicas, paces)
+    assert sum(counts) == full * replicas
+    for team, pace in enumerate(paces):
+        share = batch.share_of(counts, team, pace, 0, 1)
+        assert share.weight == counts[team]
+        assert pace.is_degraded or len(share.microbatches) == counts[team] >= stages
 
 
 @pytest.mark.parametrize("axes", ["tp", "cp", "pp", "dp-cp", "tp-cp", "tp-dp-cp", "tp-pp"])
@@ -441,7 +457,34 @@ def test_ragged_groups():
     assert ranks.get_ranks("pp") == [[0, 3], [1, 4], [2, 5]]
 
 
-@given(st.floats(0.6, 1), st.integers(16, 256), st.integers(0, 15))
-def test_at_its_pace_a_slow_pipeline_ends_with_a_healthy_one(speed, microbatches, bubble):
-    share = microbatches * batch.pace(speed, microbatches, bubble)
-    assert (share + bubble) / speed == pytest.approx(microbatches + bubble)
+@given(st.lists(st.integers(0, 3000), min_size=1, max_size=30), st.integers(0, 8000))
+def test_no_message_is_staged_over_one_that_is_still_in_use(sizes, budget):
+    capacity = staging.ring_size(sizes, budget)
+    assert capacity <= max(budget, *sizes)
+    spans = []
+    for size, (offset, follows) in zip(sizes, staging.ring(sizes, capacity), strict=True):
+        assert offset + size <= capacity and follows <= len(spans)
+        assert not any(
+            max(start, offset) < min(stop, offset + size) for start, stop in spans[follows:]
+        )
+        spans.append((offset, offset + size))
+
+
+@st.composite
+def cuts_of(draw, layers):
+    depth, virtual = draw(st.integers(1, 4)), draw(st.integers(1, 3))
+    count = depth * (virtual if depth > 1 else 1)
+    edges = sorted(draw(st.lists(st.integers(0, layers), min_size=count - 1, max_size=count - 1)))
+    return Cut(tuple(stop - start for start, stop in pairwise([0, *edges, layers])), depth)
+
+
+@given(cuts_of(12), cuts_of(12))
+def test_two_stages_meet_if_they_have_a_layer_in_common(ours, theirs):
+    def stage_of_each_layer(cut):
+        return [chunk % cut.depth for chunk, size in enumerate(cut.chunks) for _ in range(size)]
+
+    met, back = stages_met(ours, theirs), stages_met(theirs, ours)
+    pairs = {(stage, other) for stage, others in enumerate(met) for other in others}
+    assert pairs == {(stage, other) for other, stages in enumerate(back) for stage in stages}
+    assert pairs >= {*zip(*map(stage_of_each_layer, (ours, theirs)), strict=True), (0, 0)}
+    assert nearest_stage(ours, theirs, ours.depth - 1) == theirs.depth - 1

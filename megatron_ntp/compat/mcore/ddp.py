@@ -67,6 +67,21 @@ def after_starting_each_reduction(chunks: Chunks, hook: OnGradients) -> None:
         group.start_grad_sync = partial(_then, partial(hook, group.params), group.start_grad_sync)
 
 
+class _Finished:
+    def wait(self) -> None:
+        """A second wait for gloo's work could copy its result once more."""
+
+
+def finish_reductions(chunks: Chunks, params: Iterable[Tensor]) -> None:
+    """Those that have begun for these parameters, ahead of `finalize_model_grads`."""
+    for param in params:
+        for chunk in chunks:
+            group = chunk.param_to_bucket_group.get(param)
+            if group and group.grad_reduce_handle is not None:
+                group.grad_reduce_handle.wait()
+                group.grad_reduce_handle = _Finished()
+
+
 def _through(hook: Callable[..., None], stock: Any, *args: Any, **kwargs: Any) -> None:
     hook(partial(stock, *args, **kwargs))
 

@@ -43,7 +43,8 @@ NAMES = {
     "megatron.core.distributed:DistributedDataParallel": (
         "bucket_groups buffers ddp_config disable_forward_pre_hook dp_cp_group "
         "expert_parallel_bucket_groups expert_parallel_buffers finish_grad_sync grad_accs no_sync "
-        "remove_forward_pre_hook_handles start_param_sync tp_group zero_grad_buffer"
+        "param_to_bucket_group remove_forward_pre_hook_handles start_param_sync tp_group "
+        "zero_grad_buffer"
     ),
     "megatron.core.distributed.param_and_grad_buffer:_ParamAndGradBucket": (
         "grad_data gradient_scaling_factor param_to_index params"
@@ -58,7 +59,7 @@ NAMES = {
     ),
     "megatron.core.fp8_utils": "get_fp8_recipe",
     "megatron.core.models.backends": "WrappedTorchNorm",
-    "megatron.core.models.gpt:GPTModel": "output_layer tp_group",
+    "megatron.core.models.gpt:GPTModel": "build_schedule_plan output_layer tp_group",
     "megatron.core.num_microbatches_calculator": (
         "_GLOBAL_NUM_MICROBATCHES_CALCULATOR get_current_global_batch_size "
         "get_current_running_global_batch_size get_num_microbatches update_num_microbatches"
@@ -78,6 +79,7 @@ NAMES = {
         "get_pipeline_model_parallel_group get_pipeline_model_parallel_rank "
         "get_tensor_and_data_parallel_group get_tensor_model_parallel_group "
         "get_tensor_model_parallel_rank get_tensor_model_parallel_world_size "
+        "get_pipeline_model_parallel_world_size get_virtual_pipeline_model_parallel_world_size "
         "is_pipeline_last_stage set_data_parallel_rank set_tensor_model_parallel_rank"
     ),
     "megatron.core.process_groups_config": "ProcessGroupCollection",
@@ -109,6 +111,7 @@ NAMES = {
     ),
     "megatron.core.transformer.moe.moe_utils": "compute_routing_scores_for_aux_loss",
     "megatron.core.transformer": "TransformerConfig TransformerLayer",
+    "megatron.core.transformer.pipeline_parallel_layer_layout": "PipelineParallelLayerLayout",
     "megatron.core.transformer.spec_utils": "ModuleSpec",
     "megatron.core.utils": (
         "PkgVersion StragglerDetector _te_version get_model_config is_te_min_version unwrap_model"

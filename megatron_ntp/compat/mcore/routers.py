@@ -8,28 +8,35 @@ from typing import Any
 import torch
 from megatron.core.transformer.moe.router import TopKRouter
 
+from megatron_ntp.compat.mcore import names
 from megatron_ntp.compat.mcore.ddp import Chunks
 
 
-def of(chunks: Chunks) -> list[TopKRouter]:
-    return [m for chunk in chunks for m in chunk.modules() if isinstance(m, TopKRouter)]
+def of(chunks: Chunks) -> dict[str, TopKRouter]:
+    return names.modules(chunks, lambda module: isinstance(module, TopKRouter))
 
 
-def expert_biases(chunks: Chunks) -> list[torch.Tensor]:
+def _biased(chunks: Chunks) -> dict[str, TopKRouter]:
+    return {name: router for name, router in of(chunks).items() if router.enable_expert_bias}
+
+
+def expert_biases(chunks: Chunks) -> dict[str, torch.Tensor]:
     """Training state that no optimizer holds. Each rank of a stage has all of it."""
-    biased = [router for router in of(chunks) if router.enable_expert_bias]
-    for router in biased:
+    biased = _biased(chunks)
+    for router in biased.values():
         router._maintain_float32_expert_bias()  # or the first forward pass would replace it
-    return [router.expert_bias for router in biased]
+    return {name: router.expert_bias for name, router in biased.items()}
 
 
-def token_counts(chunks: Chunks) -> list[torch.Tensor]:
+def token_counts(chunks: Chunks) -> dict[str, torch.Tensor]:
     """Tokens for each expert in this step, from which the biases are updated."""
-    return [router.local_tokens_per_expert for router in of(chunks) if router.enable_expert_bias]
+    return {name: router.local_tokens_per_expert for name, router in _biased(chunks).items()}
 
 
-def balancing_globally(chunks: Chunks) -> list[TopKRouter]:
-    return [r for r in of(chunks) if getattr(r, "global_tokens_per_expert", None) is not None]
+def balancing_globally(chunks: Chunks) -> dict[str, TopKRouter]:
+    return names.modules(
+        chunks, lambda module: getattr(module, "global_tokens_per_expert", None) is not None
+    )
 
 
 @contextmanager
@@ -77,7 +84,7 @@ def weigh_z_loss(router: TopKRouter, weight: Callable[[], float]) -> None:
 
 def forget_step(chunks: Chunks) -> None:
     """Drop what they have counted since the last step."""
-    for counts in token_counts(chunks):
+    for counts in token_counts(chunks).values():
         counts.zero_()
-    for router in balancing_globally(chunks):
+    for router in balancing_globally(chunks).values():
         router.reset_global_aux_loss_tracker()

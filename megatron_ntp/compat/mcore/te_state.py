@@ -57,13 +57,12 @@ def scales_unchanged(chunks: Sequence[Any]) -> Iterator[None]:
         state.amax_history.data[:kept], state.amax_history.data[kept:] = history[:kept], 0
 
 
-def attention_that_tracks_logits(chunks: Sequence[Any]) -> list[Any]:
-    modules = (module for chunk in chunks for module in chunk.modules())
-    return [module for module in modules if hasattr(module, "current_max_attn_logits")]
+def tracks_logits(module: Any) -> bool:
+    return hasattr(module, "current_max_attn_logits")
 
 
 def forget_logits(chunks: Sequence[Any]) -> None:
-    for core in attention_that_tracks_logits(chunks):
+    for core in filter(tracks_logits, (module for chunk in chunks for module in chunk.modules())):
         core.current_max_attn_logits = None
 
 

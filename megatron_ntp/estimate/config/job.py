@@ -1,7 +1,7 @@
 """What the cost model needs to know of a job, taken from Megatron's flags."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
@@ -10,7 +10,8 @@ from megatron_ntp.estimate.config.layers import Stage, pipeline_chunks, stages_o
 from megatron_ntp.estimate.config.limits import check_sizes
 from megatron_ntp.estimate.config.model import Model, required
 from megatron_ntp.layout import split
-from megatron_ntp.layout.experts import experts_on, stock_grid
+from megatron_ntp.layout.cuts import AS_LAUNCHED, PLAIN, Build
+from megatron_ntp.layout.experts import held_by_each, stock_grid
 from megatron_ntp.layout.granularity import Granularity
 from megatron_ntp.layout.job import JobSpec, samples_to_assign
 from megatron_ntp.layout.placement import Topology
@@ -25,6 +26,7 @@ class TeamShape(NamedTuple):
     degree: int
     """Of the narrowest replica, for which the others wait."""
     replicas: int
+    build: Build = PLAIN
 
 
 class ExpertShare(NamedTuple):
@@ -35,7 +37,7 @@ class ExpertShare(NamedTuple):
     experts: int
     columns: int
     rows: float
-    """The tokens of one microbatch that each expert gets, if routing is even."""
+    """The tokens of one microbatch that each of them gets there, if routing is even."""
 
 
 class HeldParameters(NamedTuple):
@@ -99,6 +101,23 @@ def _state_bytes(flags: Mapping[str, Any]) -> int:
     return (2 if flags.get("bf16") and not flags.get("fp8_param_gather") else master) + sum(moments)
 
 
+def _least_depth(flags: Mapping[str, Any], pp: int) -> int:
+    """A script that was launched in one stage has never been tried in several."""
+    layout, predicts = flags.get("pipeline_model_parallel_layout"), flags.get("mtp_num_layers")
+    predicts_apart = predicts and layout and "m" not in str(layout).rpartition("|")[2]
+    if pp == 1 or predicts_apart or flags.get("ntp_keep_stages"):
+        return 0
+    # A last stage that predicts further tokens learns positions of its own.
+    positions = flags.get("position_embedding_type") or "learned_absolute"
+    return 2 if predicts and positions == "learned_absolute" else 1
+
+
+def _stages(model: Model, chunks: tuple[int, ...], pp: int) -> tuple[Stage, ...]:
+    """Multi-token prediction repeats the last layer, on the last stage."""
+    kinds = model.has_experts + model.has_experts[-1:] * model.mtp_layers
+    return stages_of((*chunks[:-1], chunks[-1] + model.mtp_layers), pp, kinds)
+
+
 def _check_world_size(spec: JobSpec, world_size: int, spares: int) -> None:
     gpus = spec.team * spec.tp * spec.pp
     if world_size <= spares or (world_size - spares) % gpus:
@@ -116,6 +135,9 @@ class Job:
     model: Model
     dispatcher: str
     """Of healthy ranks: `allgather`, `alltoall`, or `flex` for DeepEP and HybridEP."""
+    chunks: tuple[int, ...]
+    least_depth: int
+    """The fewest stages into which the layers may be cut anew, or 0 if they may not be."""
     stages: tuple[Stage, ...]
     virtual_stages: int
     granularity: Granularity
@@ -128,6 +150,7 @@ class Job:
     """How many of a stage's layers full recomputation covers; None for all."""
     recomputed_modules: frozenset[str]
     """Under selective recomputation, by the names of `--recompute-modules`."""
+    may_recompute_more: bool
     distributed_optimizer: bool
     state_bytes: int
     """The optimizer's, for each parameter."""
@@ -139,8 +162,11 @@ class Job:
     overlap_tp: bool
     overlap_gradients: bool
     overlap_parameters: bool
+    least_interleaved_depth: int
+    """0 if the script cannot run an interleaved pipeline."""
     spares: int
     min_tp: int
+    is_boosted: bool
     batch_policy: str
     snapshot_interval: int
 
@@ -164,15 +190,18 @@ class Job:
         modules = flags.get("recompute_modules") or ["core_attn"]
         offloads = bool(flags.get("optimizer_cpu_offload"))
         graphs = flags.get("enable_cuda_graph") or flags.get("external_cuda_graph")
-        # Multi-token prediction repeats the last layer, on the last stage.
-        chunks = (*chunks[:-1], chunks[-1] + model.mtp_layers)
-        kinds = model.has_experts + model.has_experts[-1:] * model.mtp_layers
+        offloading = "cpu_offloading_num_layers", "fine_grained_activation_offloading"
+        batches_sends = flags.get("no_overlap_p2p_communication") or not flags.get(
+            "overlap_p2p_comm", True
+        )
         by_block = flags.get("recompute_method") == "block"
         job = cls(
             spec=spec,
             model=model,
             dispatcher=flags.get("moe_token_dispatcher_type") or "allgather",
-            stages=stages_of(chunks, pp, kinds),
+            chunks=chunks,
+            least_depth=_least_depth(flags, pp),
+            stages=_stages(model, chunks, pp),
             virtual_stages=virtual,
             granularity=Granularity.of(pp, virtual > 1, _group_size(flags)),
             micro_batch=micro_batch,
@@ -184,6 +213,8 @@ class Job:
             recomputed_layers=virtual * required(flags, "recompute_num_layers")
             if by_block
             else None,
+            may_recompute_more=(by_block or recompute != "full")
+            and not any(map(flags.get, offloading)),
             distributed_optimizer=bool(flags.get("use_distributed_optimizer")),
             state_bytes=_state_bytes(flags),
             offloaded_state=offloads * flags.get("optimizer_offload_fraction", 1.0),
@@ -193,8 +224,10 @@ class Job:
             overlap_tp=bool(flags.get("tp_comm_overlap")),
             overlap_gradients=bool(flags.get("overlap_grad_reduce")),
             overlap_parameters=bool(flags.get("overlap_param_gather")),
+            least_interleaved_depth=3 if virtual > 1 and batches_sends else 2,
             spares=spares,
             min_tp=flags.get("ntp_min_tp_size") or 1,
+            is_boosted=flags.get("ntp_power_boost") not in (None, False, "off"),
             batch_policy=flags.get("ntp_batch_policy") or "exact",
             snapshot_interval=flags.get("ntp_snapshot_interval") or 1,
         )
@@ -229,7 +262,7 @@ class Job:
     def whole(self) -> TeamShape:
         """A team as launched. In a dense job it is one replica."""
         groups = self.spec.team
-        return TeamShape(False, groups * self.tp, self.tp, groups // self.cp)
+        return TeamShape(False, groups * self.tp, self.tp, groups // self.cp, AS_LAUNCHED)
 
     @property
     def teams(self) -> int:
@@ -238,6 +271,38 @@ class Job:
     @property
     def team_gpus(self) -> int:
         return self.whole.ranks * self.pp
+
+    def gpus_of(self, team: TeamShape) -> int:
+        return team.ranks * (team.build.depth or self.pp)
+
+    def run_by(self, team: TeamShape) -> Self:
+        """With this team's stages, its recomputation, and the flags for speed that it keeps."""
+        build = team.build
+        job = replace(
+            self,
+            dispatcher=self.dispatcher if build.keeps_dispatcher else "alltoall",
+            overlap_experts=self.overlap_experts and build.keeps_overlaps,
+            overlap_tp=self.overlap_tp and team == self.whole,
+            has_graphs=self.has_graphs and not team.is_degraded,
+        )
+        if build.chunks:
+            virtual = build.virtual_stages
+            job = replace(
+                job,
+                spec=replace(self.spec, pp=build.depth),
+                chunks=build.chunks,
+                stages=_stages(self.model, build.chunks, build.depth),
+                virtual_stages=virtual,
+                granularity=Granularity.of(build.depth, virtual > 1),
+                recomputed_layers=self.recomputed_layers
+                and self.recomputed_layers // self.virtual_stages * virtual,
+            )
+        if build.recomputed:
+            layers = build.recomputed * job.virtual_stages
+            job = replace(
+                job, recompute="full", recomputed_layers=layers, recomputed_modules=frozenset()
+            )
+        return job
 
     def team_of(self, degrees: Sequence[int], is_degraded: bool, min_tp: int = 1) -> TeamShape:
         """The team of replicas at these degrees. Those below `min_tp` drop out."""
@@ -249,7 +314,7 @@ class Job:
         return self.team_of([degree] + [self.tp] * (self.whole.replicas - 1), True, self.min_tp)
 
     def topology(self, domains: Sequence[int] = ()) -> Topology:
-        return self.spec.topology(self.spares, self.min_tp, domains)
+        return replace(self.spec.topology(self.spares, self.min_tp, domains), chunks=self.chunks)
 
     @property
     def microbatches(self) -> int:
@@ -272,7 +337,9 @@ class Job:
         tp, ep = (1, team.ranks) if team.is_degraded else stock_grid(team.ranks, *nominal)
         tokens = self.tokens(team.degree) * self.cp * team.replicas * ep * tp / team.ranks
         rows = tokens * model.active_experts / (model.experts or 1)
-        return ExpertShare(ep, tp, experts_on(model.experts, ep, 0), model.expert_ffn // tp, rows)
+        held = max(held_by_each(model.experts, ep))
+        rows *= model.experts / ep / (held or 1)  # copies share an expert's tokens
+        return ExpertShare(ep, tp, held, model.expert_ffn // tp, rows)
 
     def recomputed_share(self, stage: Stage) -> float:
         """Of a stage's layers, under full recomputation."""
@@ -294,10 +361,11 @@ class Job:
             layers.expert_layers * experts.experts * model.mlp_parameters(experts.columns),
         )
 
-    def copies(self, team: TeamShape) -> tuple[int, int]:
+    def copies(self, team: TeamShape) -> tuple[int, float]:
         """How many times a team holds each dense parameter, and each expert's."""
         experts = self.expert_share(team)
-        return team.replicas * self.cp, team.ranks // (experts.ep * experts.tp)
+        copied = sum(held_by_each(self.model.experts, experts.ep)) / (self.model.experts or 1) or 1
+        return team.replicas * self.cp, team.ranks // (experts.ep * experts.tp) * copied
 
     @cached_property
     def telling_stages(self) -> set[int]:

@@ -1,10 +1,13 @@
 """GPU and host memory. Activations generalise Korthikanti et al. (arXiv 2205.05198)."""
 
+from collections.abc import Sequence
+
 from megatron_ntp.estimate.config.job import Job, TeamShape
+from megatron_ntp.layout.staging import HEALTHY_STAGING_BYTES
 from megatron_ntp.units import GIB
 
 RUNTIME_BYTES = 3 * GIB  # The CUDA context, NCCL's buffers and the allocator's slack.
-STAGING_BYTES = GIB // 2
+DEGRADED_STAGING_BYTES = GIB // 2
 MIRROR_COPIES = 4  # Two snapshots of the rank's own shard, and two of its buddy's.
 
 
@@ -54,7 +57,9 @@ def activation_bytes(job: Job, team: TeamShape, stage: int = 0) -> float:
     layer_input = job.model.value_bytes * job.model.hidden * job.own_tokens(team.degree)
     kept = sum(n * (recomputed * layer_input + (1 - recomputed) * size) for n, size in kinds)
     in_backward = max(size for _, size in kinds) if recomputed else 0
-    return min(in_flight, job.microbatches) * kept + in_backward
+    if team.replicas >= job.whole.replicas:  # fewer replicas run more microbatches each
+        in_flight = min(in_flight, job.microbatches)
+    return in_flight * kept + in_backward
 
 
 def shard_parameters(job: Job, team: TeamShape, stage: int, healthy: int) -> float:
@@ -65,7 +70,18 @@ def shard_parameters(job: Job, team: TeamShape, stage: int, healthy: int) -> flo
     return sum(size / (healthy * n) for size, n in zip(held, job.copies(team), strict=True))
 
 
-def _rank_bytes(job: Job, team: TeamShape, stage: int, healthy: int) -> float:
+def _staging_bytes(
+    job: Job, team: TeamShape, stage: int, healthy: int, degraded_copies: Sequence[float]
+) -> float:
+    """A healthy rank receives its own shard of each copy's gradients."""
+    kinds = zip(job.parameters(team, stage), job.copies(team), degraded_copies, strict=True)
+    arriving = sum(size / (healthy * own) * degraded for size, own, degraded in kinds)
+    return min(HEALTHY_STAGING_BYTES, arriving * job.model.gradient_bytes)
+
+
+def _rank_bytes(
+    job: Job, team: TeamShape, stage: int, healthy: int, degraded_copies: Sequence[float]
+) -> float:
     model, held = job.model, sum(job.parameters(team, stage))
     total = RUNTIME_BYTES + held * (model.value_bytes + model.gradient_bytes)
     if model.fp8_weights and not team.is_degraded:
@@ -75,18 +91,21 @@ def _rank_bytes(job: Job, team: TeamShape, stage: int, healthy: int) -> float:
         logits = job.tokens(team.degree) * model.share(team.degree).vocab
         passing += (model.value_bytes + 4 * (1 + model.mtp_layers)) * logits
     if team.is_degraded:
-        return total + passing + STAGING_BYTES
+        return total + passing + DEGRADED_STAGING_BYTES
+    total += _staging_bytes(job, team, stage, healthy, degraded_copies)
     shard = shard_parameters(job, team, stage, healthy)
     state = (job.state_bytes - 4 * (model.value_bytes == 4)) * (1 - job.offloaded_state)
     # 16-bit gradients are widened for the optimizer's step, when the activations are gone.
     return total + state * shard + max(passing, 4 * (model.gradient_bytes == 2) * shard)
 
 
-def gpu_bytes(job: Job, team: TeamShape, count: int = 1) -> int:
+def gpu_bytes(job: Job, team: TeamShape, count: int, degraded_copies: Sequence[float]) -> int:
     """On the fullest GPU of `count` such teams. Only healthy teams hold optimizer state."""
-    return int(max(_rank_bytes(job, team, stage, count) for stage in job.telling_stages))
+    stages = job.telling_stages
+    return int(max(_rank_bytes(job, team, stage, count, degraded_copies) for stage in stages))
 
 
 def mirror_bytes(job: Job, team: TeamShape, healthy: int) -> int:
+    job = job.run_by(team)
     shard = max(shard_parameters(job, team, stage, healthy) for stage in job.telling_stages)
     return int(MIRROR_COPIES * job.state_bytes * shard)

@@ -1,36 +1,73 @@
-"""The teams that are left at work once placement has dealt with the missing ranks."""
+"""What placement leaves of a job, in numbers alone, and the teams that are then at work."""
 
 from collections import Counter
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from megatron_ntp.estimate.config.job import Job, TeamShape
-from megatron_ntp.layout.placement import Team, Topology, place
+from megatron_ntp.layout.cuts import AS_LAUNCHED, Build
+from megatron_ntp.layout.placement import Block, Layout, Placement, Remnant, Team, Topology, arrange
 
 type Degrees = tuple[int, ...]
 """Of a team's live replicas, narrowest first."""
+
+type Sizes = tuple[tuple[int, int], ...]
+"""Each number of live ranks that some blocks have, the largest first, with how many have it."""
 
 type TeamCounts = tuple[tuple[TeamShape, int], ...]
 """Each kind of team at work, and its count: the healthy, then the degraded from the largest."""
 
 
+class Remains(NamedTuple):
+    """A `Remnant`."""
+
+    degrees: Degrees
+    sizes: Sizes
+
+
 class Damage(NamedTuple):
+    """A `Placement`."""
+
     healthy: int
     healthy_degrees: Degrees
-    degraded: frozenset[tuple[Degrees, int]]
-    """Each kind of degraded team, and how many there are of it."""
+    remains: frozenset[tuple[Remains, int]]
+    """Each kind, and how many there are of it."""
+    free: Sizes = ()
+    healthy_build: Build = AS_LAUNCHED
+
+
+def sizes_of(live: Iterable[int]) -> Sizes:
+    return tuple(sorted(Counter(filter(None, live)).items(), reverse=True))
+
+
+def _sizes(blocks: Iterable[Block]) -> Sizes:
+    return sizes_of(sum(map(len, block)) for block in blocks)
+
+
+def degrees_of(team: Team, cp: int) -> Degrees:
+    return tuple(sorted(len(pipeline[0]) for pipeline in team[::cp]))
+
+
+def remains_of(remnant: Remnant, cp: int) -> Remains:
+    return Remains(degrees_of(remnant.team, cp), _sizes(remnant.blocks))
+
+
+def damage_of(placement: Placement, cp: int) -> Damage:
+    if (layout := placement.layout) is None:
+        return Damage(0, (), frozenset(), _sizes(placement.free))
+    remains = Counter(remains_of(remnant, cp) for remnant in placement.remnants)
+    return Damage(
+        len(layout.healthy_teams),
+        degrees_of(layout.healthy_teams[0], cp),
+        frozenset(remains.items()),
+        _sizes(placement.free) if remains or not layout.healthy_build.keeps_dispatcher else (),
+        layout.healthy_build,
+    )
 
 
 def placed(topology: Topology, missing: Collection[int]) -> Damage:
     """As a real job finds it."""
-
-    def degrees(team: Team) -> Degrees:
-        return tuple(sorted(len(pipeline[0]) for pipeline in team[:: topology.cp]))
-
-    if (layout := place(topology, missing)) is None:
-        return Damage(0, (), frozenset())
-    degraded = frozenset(Counter(map(degrees, layout.degraded_teams)).items())
-    return Damage(len(layout.healthy_teams), degrees(layout.healthy_teams[0]), degraded)
+    return damage_of(arrange(topology, missing), topology.cp)
 
 
 def layout_of(teams: Iterable[tuple[TeamShape, int]]) -> TeamCounts:
@@ -41,10 +78,9 @@ def layout_of(teams: Iterable[tuple[TeamShape, int]]) -> TeamCounts:
     return tuple(sorted(counts.items(), key=lambda i: (not i[0].is_degraded, i[0]), reverse=True))
 
 
-def layout_after(job: Job, damage: Damage, min_tp: int) -> TeamCounts:
-    """Replicas below `min_tp` drop out, and without a healthy team nothing runs."""
-    healthy = job.team_of(damage.healthy_degrees, is_degraded=False)
-    if healthy.degree < min_tp:
-        return ()
-    degraded = ((job.team_of(degrees, True, min_tp), count) for degrees, count in damage.degraded)
-    return layout_of([(healthy, damage.healthy), *degraded])
+def counts_of(job: Job, layout: Layout) -> TeamCounts:
+    healthy = len(layout.healthy_teams)
+    return layout_of(
+        (job.team_of(degrees_of(team, job.cp), number >= healthy)._replace(build=build), 1)
+        for number, (team, build) in enumerate(zip(layout.teams, layout.builds, strict=True))
+    )

@@ -23,12 +23,11 @@ _NOTHING = Passes(0, 0)
 
 class Timing:
     def __init__(self, job: Job, hardware: Hardware, team: TeamShape) -> None:
+        """`job` is as the team runs it."""
         self._job, self._model, self._hardware, self._team = job, job.model, hardware, team
         self._gpu, self._share = Kernels(hardware, job.model), job.model.share(team.degree)
         self._tokens, self._own_tokens = job.tokens(team.degree), job.own_tokens(team.degree)
         self._token_bytes = job.model.hidden * job.model.value_bytes
-        self._is_fast = not team.is_degraded
-        """A degraded team does without the flags that are only for speed."""
         self._tp_ring = self._gpu.ring(self._tokens * self._token_bytes, team.degree)
 
     @cached_property
@@ -65,7 +64,7 @@ class Timing:
         job, ring = self._job, self._tp_ring
         # Under sequence parallelism, fp8 is cast before it is gathered.
         gather = ring / 2 if self._model.fp8 and job.sequence_parallel else ring
-        if job.overlap_tp and self._is_fast and self._team.degree == job.tp:
+        if job.overlap_tp:
             forward = felt(gather + ring, products.forward, kernels.USERBUFFERS_COST)
             backward = felt(2 * gather + ring, products.backward, kernels.USERBUFFERS_COST)
         else:
@@ -106,7 +105,7 @@ class Timing:
         model, gpu, share = self._model, self._gpu, self._job.expert_share(self._team)
         own = self._own_tokens * self._token_bytes
         received, ranks = share.experts * share.rows * self._token_bytes, share.ep * share.tp
-        dispatcher = self._job.dispatcher if self._is_fast else "alltoall"
+        dispatcher = self._job.dispatcher
         if dispatcher == "allgather":
             return gpu.ring(own * ranks, ranks)
         if dispatcher == "flex":
@@ -129,12 +128,12 @@ class Timing:
             waits,
         )
         exchanges = 4 * self._dispatch_seconds()
-        if job.overlap_experts and self._is_fast:
+        if job.overlap_experts:
             exchanges = felt(exchanges, sum(work) + sum(self._common), kernels.OVERLAP_COST)
         return total(work, Passes(exchanges / 2, exchanges / 2))
 
     def _on_cpu(self, seconds: float) -> Passes:
-        share = kernels.GRAPHED_SHARE if self._job.has_graphs and self._is_fast else 1
+        share = kernels.GRAPHED_SHARE if self._job.has_graphs else 1
         return Passes(seconds, seconds).times(share / 2)
 
     def _layer(self, mlp: Passes, module: str) -> Passes:
@@ -163,13 +162,24 @@ class Timing:
         loss = gpu.stream(40 * tokens * vocab, 10)
         return sum(gpu.linear(self._model.hidden, vocab, tokens, False)) + loss + 2 * self._tp_ring
 
+    @property
+    def head_in_layers(self) -> float:
+        """What the last stage has beside its layers: the loss, and any further predictions."""
+        model = self._model
+        layer = sum(self._expert_layer if model.has_experts[-1] else self._dense_layer)
+        return model.mtp_layers + (1 + model.mtp_layers) * self._output_seconds() / layer
+
+    def _own_link_seconds(self, size: float) -> float:
+        """Over one rank's own network card, to a peer in another stage or team."""
+        job, hardware = self._job, self._hardware
+        near = job.world_size <= hardware.domain_size
+        return link_seconds(size, hardware.domain_bandwidth if near else hardware.network_bandwidth)
+
     def _send_seconds(self) -> float:
         """One activation to the next stage, each rank sending its part."""
-        job, hardware = self._job, self._hardware
+        job = self._job
         gather = 0 if job.sequence_parallel else self._tp_ring
-        near = job.world_size <= hardware.domain_size
-        bandwidth = hardware.domain_bandwidth if near else hardware.network_bandwidth
-        send = link_seconds(self._tokens * self._token_bytes / self._team.degree, bandwidth)
+        send = self._own_link_seconds(self._tokens * self._token_bytes / self._team.degree)
         return send + HOP_SECONDS + gather if job.pp > 1 else 0
 
     @cached_property
@@ -188,13 +198,34 @@ class Timing:
         stages[-1] += (1 + self._model.mtp_layers) * self._output_seconds()
         return max(stages), (sum(stages) - max(stages)) / job.virtual_stages
 
-    def update_seconds(self, healthy: int, degraded_copies: Sequence[int]) -> float:
+    def _exposed(self, stage: int, gradients: float, parameters: float) -> float:
+        """Transfers hide behind the last backward and the first forward of each model chunk."""
+        job = self._job
+        forward, backward = self._layers(job.stages[stage])
+        window = Passes(forward, backward + forward * job.recomputed_share(job.stages[stage]))
+        window = window.times(job.granularity.window(job.virtual_stages))
+        gradients -= min(gradients, window.backward) * job.overlap_gradients
+        parameters -= min(parameters, window.forward) * job.overlap_parameters
+        return gradients + parameters
+
+    @cached_property
+    def _fullest_stage(self) -> int:
+        job = self._job
+        return max(job.telling_stages, key=lambda stage: sum(job.parameters(self._team, stage)))
+
+    def reshard_seconds(self) -> float:
+        """In each step, a degraded rank takes in all its parameters and sends their gradients."""
+        stage, model = self._fullest_stage, self._model
+        each_byte = self._own_link_seconds(sum(self._job.parameters(self._team, stage)))
+        return self._exposed(stage, each_byte * model.gradient_bytes, each_byte * model.value_bytes)
+
+    def update_seconds(self, healthy: int, degraded_copies: Sequence[float]) -> float:
         """What `healthy` teams spend outside the pipeline: sync, resharding and the optimizer.
 
         `degraded_copies` are those that all degraded teams hold, as `Job.copies` counts them.
         """
         job, model, gpu, team = self._job, self._model, self._gpu, self._team
-        stage = max(job.telling_stages, key=lambda stage: sum(job.parameters(team, stage)))
+        stage = self._fullest_stage
         held, experts = job.parameters(team, stage), job.expert_share(team)
         strides = (job.tp, experts.ep * experts.tp)
         reduce = gather = 0.0
@@ -204,21 +235,16 @@ class Timing:
             if size:
                 # Each degraded copy adds one shard's worth to a healthy rank's transfers.
                 load = 1 + degraded / max(1, healthy * own - 1)
-                ranks = max(healthy * own, 2 if degraded else 1)
+                ranks = max(int(healthy * own), 2 if degraded else 1)
                 reduce += load * gpu.ring(size * model.gradient_bytes, ranks, stride)
                 gather += load * gpu.ring(
                     size * (1 if model.fp8_weights else model.value_bytes), ranks, stride
                 )
         if not job.distributed_optimizer:
             reduce, gather = 2 * reduce, 0
-        # Transfers hide behind the last backward and the first forward of each model chunk.
-        window = self._layers(job.stages[stage])
-        window = window.times(1 + (job.granularity.group - 1) * (1 - 1 / job.virtual_stages))
-        reduce -= min(reduce, window.backward) * job.overlap_gradients
-        gather -= min(gather, window.forward) * job.overlap_parameters
         shard = shard_parameters(job, team, stage, healthy)
         clear = sum(held) * model.gradient_bytes
-        return reduce + gather + gpu.stream(OPTIMIZER_TRAFFIC * shard + clear)
+        return self._exposed(stage, reduce, gather) + gpu.stream(OPTIMIZER_TRAFFIC * shard + clear)
 
     def token_seconds(self) -> float:
         """Inference: one more token of one full-length sequence, on one pipeline's GPUs."""

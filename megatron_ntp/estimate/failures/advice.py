@@ -44,7 +44,11 @@ def _with_ntp(config: Config, scenario: Scenario, name: str, spares: int) -> lis
     job = scenario.job
     options = {
         "ntp-spares": (spares, 0),
-        "ntp-min-tp-size": (job.tp if name == "drop-replicas" else scenario.min_tp, 1),
+        "ntp-min-tp-size": (job.tp if name == "drop-replicas" else job.min_tp, 1),
+        "ntp-keep-stages": (
+            job.pp > 1 and bool(name == "drop-replicas" or config.flags.get("ntp-keep-stages")),
+            False,
+        ),
         "ntp-snapshot-interval": (job.snapshot_interval, 1),
         "ntp-power-boost": (
             config.flags["ntp-power-boost"] if name == "ntp-boost" else "off",

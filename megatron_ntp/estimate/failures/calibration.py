@@ -3,34 +3,33 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import batched
 
 from msgspec.structs import replace
 
 from megatron_ntp.errors import UserError
-from megatron_ntp.estimate.config.job import Job
 from megatron_ntp.estimate.config.settings import Recovery
 from megatron_ntp.estimate.cost.estimates import CostModel
-from megatron_ntp.estimate.cost.teams import TeamCounts, layout_of
+from megatron_ntp.estimate.cost.teams import TeamCounts, placed
 from megatron_ntp.estimate.failures.scenario import Saves, Scenario
 from megatron_ntp.events.run_log import RunLog
 
 
-def _layout(job: Job, tp_sizes: Sequence[int]) -> TeamCounts:
-    """A replica has a group for each CP rank in the first stage. The fullest teams are healthy."""
-    teams = list(batched(tp_sizes[: job.dp * job.cp : job.cp], job.whole.replicas))
-    fullest = max(map(sum, teams), default=0)
-    return layout_of((job.team_of(team, is_degraded=sum(team) < fullest), 1) for team in teams)
+def _layout(scenario: Scenario, tp_sizes: Sequence[int]) -> TeamCounts:
+    """The log does not tell a rank that is dead from one that waits, and neither is at work."""
+    topology, tp = scenario.topology, scenario.job.tp
+    idle = {group * tp + rank for group, size in enumerate(tp_sizes) for rank in range(size, tp)}
+    spares = range(topology.nominal_size, topology.world_size)
+    return scenario.planner.teams(placed(topology, {*idle, *spares}))
 
 
-def sample_rates(log: RunLog, job: Job) -> dict[TeamCounts, float]:
+def sample_rates(log: RunLog, scenario: Scenario) -> dict[TeamCounts, float]:
     """Samples a second in each layout. A layout's first step warms up, and is left out."""
     seconds: defaultdict[TeamCounts, float] = defaultdict(float)
     samples: defaultdict[TeamCounts, float] = defaultdict(float)
     ends = [change.first_step for change in log.layouts[1:]] + [len(log.losses)]
     for change, end in zip(log.layouts, ends, strict=False):
         steps = slice(change.first_step + 1, end)
-        layout = _layout(job, change.tp_sizes)
+        layout = _layout(scenario, change.tp_sizes)
         seconds[layout] += sum(log.step_seconds[steps])
         samples[layout] += sum(log.step_samples[steps])
     return {layout: samples[layout] / spent for layout, spent in seconds.items() if spent}
@@ -45,7 +44,7 @@ def calibrated(cost: CostModel, recovery: Recovery, saves: Saves, log: RunLog) -
             f"{log.path}: that run had {len(ledger.tp_sizes)} groups of TP{ledger.tp}, "
             f"but CONFIG has {groups} of TP{job.tp}"
         )
-    rates = sample_rates(log, job)
+    rates = sample_rates(log, Scenario(cost, recovery, saves))
     healthy = rates.get(((job.whole, job.teams),))
     if not healthy:
         raise UserError(f"{log.path}: that run has too few healthy steps to calibrate on")

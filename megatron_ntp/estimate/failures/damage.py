@@ -11,13 +11,17 @@ from operator import ne
 import numpy as np
 
 from megatron_ntp.console import with_progress
-from megatron_ntp.estimate.cost.teams import Damage, Degrees, placed
+from megatron_ntp.estimate.cost.teams import Damage, Remains, placed, sizes_of
 from megatron_ntp.estimate.failures.outages import Outage
 from megatron_ntp.layout.placement import Topology
 
+type _Stage = tuple[tuple[int, ...], tuple[int, ...]]
+"""Of one team: the live ranks of its damaged replicas, and of its damaged blocks."""
+_WHOLE: _Stage = (), ()
+
 
 @lru_cache(maxsize=4096)
-def _degrees_left(tp: int, replicas: int, stages: frozenset[tuple[int, ...]]) -> Degrees:
+def _degrees_left(tp: int, replicas: int, stages: frozenset[tuple[int, ...]]) -> tuple[int, ...]:
     """What placement makes of one team, given the sizes of each stage's damaged groups.
 
     Stages that are damaged alike count as one, so few cases ever come up. A whole team stands
@@ -30,7 +34,7 @@ def _degrees_left(tp: int, replicas: int, stages: frozenset[tuple[int, ...]]) ->
         for group, size in enumerate(sizes)
         for tp_rank in range(size, tp)
     }
-    return next((degrees for degrees, _ in placed(topology, missing).degraded), ())
+    return next(remains.degrees for remains, _ in placed(topology, missing).remains)
 
 
 class _Ranking:
@@ -39,20 +43,22 @@ class _Ranking:
     def __init__(self, tp: int) -> None:
         self._tp = tp
         self._keys: list[tuple[int, int]] = []
-        self.teams: list[tuple[int, ...]] = []
-        """The degrees of each one's damaged replicas."""
+        self.teams: list[_Stage] = []
 
-    def update(self, team: int, before: tuple[int, ...], after: tuple[int, ...]) -> list[int]:
+    def _key(self, team: int, stage: _Stage) -> tuple[int, int]:
+        return sum(stage[0]) - self._tp * len(stage[0]), -team
+
+    def update(self, team: int, before: _Stage, after: _Stage) -> list[int]:
         """Returns the places that changed. They are few, as most damage is alike."""
-        old = [*self.teams, ()]
-        if before:
-            at = bisect_left(self._keys, (sum(before) - self._tp * len(before), -team))
+        old = [*self.teams, _WHOLE]
+        if before != _WHOLE:
+            at = bisect_left(self._keys, self._key(team, before))
             del self._keys[at], self.teams[at]
-        if after:
-            at = bisect_left(self._keys, key := (sum(after) - self._tp * len(after), -team))
+        if after != _WHOLE:
+            at = bisect_left(self._keys, key := self._key(team, after))
             self._keys.insert(at, key)
             self.teams.insert(at, after)
-        return list(compress(count(), map(ne, old, [*self.teams, ()])))
+        return list(compress(count(), map(ne, old, [*self.teams, _WHOLE])))
 
 
 class Cluster:
@@ -63,26 +69,46 @@ class Cluster:
     """
 
     def __init__(self, topology: Topology, repack: bool) -> None:
-        self._topology, self._repack = topology, repack
+        self._topology, self._blocks, self._repack = topology, topology.in_blocks(), repack
         self._teams = topology.dp // topology.team
         self._whole = (topology.tp,) * (topology.team // topology.cp)
         self._spares = range(topology.nominal_size, topology.world_size)
         self.down: dict[int, int] = {}
         """The open faults of each dead GPU."""
-        self.damaged_groups = 0
-        # For each team of each stage, the live ranks of its damaged groups.
+        self._dead_in_group: Counter[int] = Counter()
+        # For each team of each stage, the live ranks of its damaged blocks.
         self._groups: dict[int, dict[int, int]] = {}
-        self._rankings = [_Ranking(topology.tp) for _ in range(1 if repack else topology.pp)]
+        self._rankings = [_Ranking(self._blocks.tp) for _ in range(1 if repack else topology.pp)]
         # The damaged teams once their stages are joined: by place, and counted.
-        self._joined: dict[int, Degrees] = {}
-        self._degraded: Counter[Degrees] = Counter()
-        self._alone: dict[Degrees, Damage] = {}
+        self._joined: dict[int, Remains] = {}
+        self._degraded: Counter[Remains] = Counter()
+        self._alone: dict[Remains, Damage] = {}
 
-    def _damaged_replicas(self, groups: dict[int, int]) -> tuple[int, ...]:
-        if (cp := self._topology.cp) > 1:
+    @property
+    def damaged_groups(self) -> int:
+        return len(self._dead_in_group)
+
+    def _stage(self, blocks: dict[int, int]) -> _Stage:
+        replicas = blocks
+        if (cp := self._blocks.cp) > 1:
             # The narrowest of each set of context peers comes last, and so stays.
-            groups = {g // cp: groups[g] for g in sorted(groups, key=lambda g: -groups[g])}
-        return tuple(sorted(groups.values()))
+            replicas = {b // cp: blocks[b] for b in sorted(blocks, key=lambda b: -blocks[b])}
+        return tuple(sorted(replicas.values())), tuple(sorted(blocks.values()))
+
+    def _in_tp_groups(self, damaged: tuple[int, ...]) -> tuple[int, ...]:
+        """A block's live ranks close up."""
+        tp, block, cp = self._topology.tp, self._topology.block, self._topology.cp
+        firsts = [index * tp for index in range(cp - 1, block, cp)] or [(block - 1) * tp]
+        groups = (max(size - first, 0) for size in damaged for first in firsts)
+        return tuple(sorted(size for size in groups if size < tp))
+
+    def _remains(self, stages: Sequence[_Stage]) -> Remains:
+        blocks, damaged = self._blocks, [size for _, sizes in stages for size in sizes]
+        whole = [blocks.tp] * (blocks.team * blocks.pp - len(damaged))
+        narrowed = frozenset(self._in_tp_groups(replicas) for replicas, _ in stages)
+        degrees = _degrees_left(self._topology.tp, len(self._whole), narrowed)
+        least = self._topology.min_tp
+        return Remains(tuple(d for d in degrees if d >= least), sizes_of(whole + damaged))
 
     def _join(self, at: int) -> None:
         if self._repack:
@@ -91,19 +117,17 @@ class Cluster:
             stages = self._rankings[0].teams[at * pp : (at + 1) * pp]
         else:
             stages = [r.teams[at] for r in self._rankings if at < len(r.teams)]
-        if old := self._joined.pop(at, None):
+        if (old := self._joined.pop(at, None)) is not None:
             self._degraded[old] -= 1
             if not self._degraded[old]:
                 self._degraded.pop(old)
         if stages:
-            tp, replicas = self._topology.tp, len(self._whole)
-            self._joined[at] = new = _degrees_left(tp, replicas, frozenset(stages))
-            if new:
-                self._degraded[new] += 1
+            self._joined[at] = self._remains(stages)
+            self._degraded[self._joined[at]] += 1
 
     def change(self, gpus: range, faults: int) -> int:
         """Open (1) or close (-1) a fault. Returns how many training GPUs went down or came up."""
-        tp, changed = self._topology.tp, 0
+        tp, changed = self._blocks.tp, 0
         for gpu in gpus:
             before = self.down.pop(gpu, 0)
             if before + faults:
@@ -111,16 +135,17 @@ class Cluster:
             if (before and before + faults) or gpu in self._spares:
                 continue
             changed += 1
-            group = gpu // tp
-            team = group // self._topology.team
-            groups = self._groups.setdefault(team, {})
-            was = self._damaged_replicas(groups)
-            self.damaged_groups -= group in groups
-            if (size := groups.pop(group, tp) - faults) < tp:
-                groups[group] = size
-                self.damaged_groups += 1
+            self._dead_in_group[group := gpu // self._topology.tp] += faults
+            if not self._dead_in_group[group]:
+                del self._dead_in_group[group]
+            block = gpu // tp
+            team = block // self._blocks.team
+            blocks = self._groups.setdefault(team, {})
+            was = self._stage(blocks)
+            if (size := blocks.pop(block, tp) - faults) < tp:
+                blocks[block] = size
             ranking = self._rankings[0 if self._repack else team // self._teams]
-            for at in ranking.update(team, was, self._damaged_replicas(groups)):
+            for at in ranking.update(team, was, self._stage(blocks)):
                 self._join(at)
         return changed
 

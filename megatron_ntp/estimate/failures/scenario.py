@@ -1,4 +1,4 @@
-"""How fast a damaged job runs, by the product's own placement, batch and power policies."""
+"""How fast a damaged job runs, by the product's own planner, batch and power policies."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -11,9 +11,11 @@ from megatron_ntp.estimate.config.job_config import Config
 from megatron_ntp.estimate.config.settings import Recovery
 from megatron_ntp.estimate.cost.estimates import CostModel
 from megatron_ntp.estimate.cost.memory import MIRROR_COPIES, mirror_bytes
-from megatron_ntp.estimate.cost.teams import Damage, TeamCounts, layout_after, layout_of
+from megatron_ntp.estimate.cost.planner import Planner
+from megatron_ntp.estimate.cost.teams import Damage, TeamCounts, layout_of, placed
 from megatron_ntp.estimate.failures.damage import Cluster
 from megatron_ntp.estimate.failures.outages import Blocks
+from megatron_ntp.layout.batch import Pace
 from megatron_ntp.power.planner import Boost, PowerRange, boost
 
 # Measured on CPU, in docs/performance.md: a layout for 16,384 GPUs takes the coordinator 0.16 s
@@ -69,7 +71,9 @@ class Scenario:
         job = self.job
         # GPUs of a domain that do not make up a whole TP group are not part of the job.
         self.domains = Blocks(job.world_size, max(1, cost.hardware.domain_size // job.tp) * job.tp)
-        self.min_tp = cost.lowest_degree()
+        self.topology = job.topology(_domain_numbers(self.domains))
+        self.planner = Planner(cost, self.topology.block)
+        self._boosted_planner = Planner(cost, self.topology.block, keeps_teams=True)
         self.fits = cost.fits(job.whole, job.teams)
         self.running = cache(self._running)
         self.layout = cache(self._layout)
@@ -111,25 +115,37 @@ class Scenario:
         bound = job.whole.ranks if job.whole.ranks <= hardware.domain_size else job.tp
         return min(lcm(hardware.gpus_per_node, bound), max(bound, job.world_size - job.spares))
 
-    def cluster(self) -> Cluster:
-        return Cluster(self.job.topology(_domain_numbers(self.domains)), self.recovery.repack)
+    @property
+    def after_one_loss(self) -> Damage:
+        return placed(self.topology, {0, *range(self.topology.nominal_size, self.job.world_size)})
 
-    def _layout(self, damage: Damage, shrinks: bool) -> TeamCounts:
-        """With NTP, or else with whole teams only. A degraded team that overflows is dropped."""
+    def cluster(self) -> Cluster:
+        return Cluster(self.topology, self.recovery.repack)
+
+    def _layout(self, damage: Damage, shrinks: bool, boosts: bool = False) -> TeamCounts:
+        """With NTP, or else with whole teams only."""
+        if shrinks:
+            return (self._boosted_planner if boosts else self.planner).teams(damage)
         job = self.job
-        if not shrinks:
-            whole = job.team_of(damage.healthy_degrees, is_degraded=False) == job.whole
-            return self.without(job.teams - damage.healthy) if whole else ()
-        layout = layout_after(job, damage, self.min_tp)
-        return layout[:1] + tuple((team, n) for team, n in layout[1:] if self.cost.fits(team))
+        healthy = job.team_of(damage.healthy_degrees, False)._replace(build=damage.healthy_build)
+        return self.without(job.teams - damage.healthy) if healthy == job.whole else ()
 
     def without(self, teams: int) -> TeamCounts:
         return layout_of([(self.job.whole, self.job.teams - teams)])
 
     def _lowest_boost(self, team: TeamShape, enabled: bool) -> Boost:
         highest = self.recovery.max_gpu_power if enabled else 1.0
-        budget = self.job.whole.ranks * self.recovery.max_group_power
-        return boost(self.cost.slowdown(team), [PowerRange(1.0, highest)] * team.ranks, budget)
+        gpus = self.job.gpus_of(team)
+        budget = max(gpus, self.job.team_gpus) * self.recovery.max_group_power
+        return boost(self.cost.slowdown(team), [PowerRange(1.0, highest)] * gpus, budget)
+
+    def _by_degree(self, team: TeamShape, boost: Boost) -> Pace:
+        """As if a team's speed went with its GPUs."""
+        job, pace = self.job, self.cost.pace(team)
+        speed = team.degree / job.tp * (team.build.depth or job.pp) / job.pp * boost.speedup
+        whole = self.cost.pace(job.whole)
+        seconds = whole.round_seconds / (1.0 if boost.keeps_pace else min(1.0, speed))
+        return pace._replace(round_seconds=seconds, fixed_seconds=0.0)
 
     def _running(self, layout: TeamCounts, boosted: bool = False) -> Operation:
         job, cost = self.job, self.cost
@@ -137,29 +153,26 @@ class Scenario:
             return Operation(0.0, 0, 0.0, job.dp)
         boosts = {team: self._boost(team, boosted) for team, _ in layout}
         speedups = {team: b.speedup for team, b in boosts.items()}
-        paces = {team: min(1.0, cost.pace(team, s)) for team, s in speedups.items()}
-        by_degree = self.recovery.degraded_speed == "degree"
-        speeds = {
-            team: min(
-                1.0,
-                team.degree / job.tp * b.speedup
-                if by_degree
-                else cost.assigned_pace(team, b.speedup),
-            )
-            for team, b in boosts.items()
-        } | {team: 1.0 for team, b in boosts.items() if boosted and b.keeps_pace}
-        step = cost.step(layout, speeds, speedups)
+        told = None
+        if self.recovery.degraded_speed == "degree":
+            told = {team: self._by_degree(team, each) for team, each in boosts.items()}
+        step = cost.step(layout, speedups, told)
         throughput = step.samples / step.seconds / (job.global_batch / cost.step_seconds)
         if max(speedups.values()) == 1:
             throughput = self._measured.get(layout, throughput)
-        units = job.microbatches // job.granularity.least
-        on_pace = sum(n * team.replicas * int(units * paces[team] + 1e-9) for team, n in layout)
+
+        def on_pace(team: TeamShape) -> int:
+            count = cost.pace(team).faster(speedups[team]).count_within(cost.full_share_seconds)
+            return min(count, job.microbatches * job.whole.replicas)
+
         return Operation(
             # As in `report`, a degraded layout earns nothing for outrunning the healthy one.
             min(1.0, throughput) * self._stepping_share,
-            gpus=job.pp * sum(team.ranks * count for team, count in layout),
-            power=job.pp * sum(sum(boosts[team].limits) * count for team, count in layout),
-            replicas_short=job.dp - on_pace // units,
+            gpus=sum(job.gpus_of(team) * count for team, count in layout),
+            power=sum(sum(boosts[team].limits) * count for team, count in layout),
+            replicas_short=max(
+                0, job.dp - sum(n * on_pace(t) for t, n in layout) // job.microbatches
+            ),
         )
 
 

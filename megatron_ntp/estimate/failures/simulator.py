@@ -130,7 +130,7 @@ def snapshots(scenario: Scenario, radius: int, rng: np.random.Generator) -> list
             usable.append(1 - np.divide(broken, [-(-gpus // size) for size in group_sizes]))
         lost = {
             name: 1
-            - fmean(scenario.running(scenario.layout(d, shrinks), boost)[0] for d in damages)
+            - fmean(scenario.running(scenario.layout(d, shrinks, boost), boost)[0] for d in damages)
             for name, (shrinks, boost) in strategies.IN_PLACE.items()
         }
         by_size = zip(map(str, group_sizes), np.mean(usable, axis=0).tolist(), strict=True)

@@ -111,7 +111,7 @@ def shrink_in_place(scenario: Scenario, history: History, strategy: str) -> Outc
 
 
 def _shrunk(scenario: Scenario, history: History, shrinks: bool, boosts: bool) -> _Intervals:
-    layouts = [scenario.layout(damage, shrinks) for damage in history.damages]
+    layouts = [scenario.layout(damage, shrinks, boosts) for damage in history.damages]
     return _intervals(scenario, layouts, history.damage_index, boosts)
 
 

@@ -97,20 +97,17 @@ class Candidate:
     def peak_bytes(self) -> int:
         """Healthy, or with one GPU lost. A lone team that cannot shrink just waits."""
         job, size = self.job, self.cost.gpu_bytes
+        healthy = size(job.whole, max(1, job.teams - 1))
+        if job.teams == 1:
+            return healthy
         degraded = job.degraded_at(job.tp - 1)
         if job.whole.replicas > 1 and not self.cost.fits(degraded):
             degraded = job.degraded_at(0)
-        healthy = size(job.whole, max(1, job.teams - 1))
-        return max(healthy, size(degraded)) if job.teams > 1 and degraded.ranks else healthy
+        return max(healthy, size(degraded)) if degraded.ranks else healthy
 
     @property
     def fits(self) -> bool:
         return self.peak_bytes <= self.cost.hardware.memory_bytes
-
-    def with_min_tp(self, degree: int) -> "Candidate":
-        return self.with_config(
-            replace(self.config, flags=self.config.flags | {"ntp-min-tp-size": degree})
-        )
 
     def with_config(self, config: Config) -> "Candidate":
         return replace(self, config=config, cost=CostModel(config.job(), config.hardware))
@@ -138,16 +135,6 @@ def _pipelines(layers: int) -> Iterator[Flags]:
                 "decoder-first-pipeline-num-layers": ends - ends // 2,
                 "decoder-last-pipeline-num-layers": ends // 2,
             }
-
-
-def _better_to_drop(cost: CostModel) -> bool:
-    """A narrow replica holds its whole team back, which may do more, or only fit, without it."""
-    job = cost.job
-    narrow, without = job.degraded_at(job.tp - 1), job.degraded_at(0)
-    if narrow == without or not without.ranks:
-        return False
-    more = cost.speed(without) * without.replicas > cost.speed(narrow) * narrow.replicas
-    return more or not cost.fits(narrow)
 
 
 class Space:
@@ -277,7 +264,7 @@ class Ranking:
 
     def _histories_of(self, scenario: Scenario, failures: Failures) -> list[History]:
         job = scenario.job
-        if (shape := job.topology()) not in self._histories:
+        if (shape := replace(scenario.topology, domains=(), chunks=())) not in self._histories:
             daily = failures.per_gpu_day * job.world_size or 1
             days = failures.days or min(365, max(120, _FAULTS_SIMULATED / daily))
             runs = max(1, min(8, int(_FAULTS_SIMULATED / (daily * days))))
@@ -289,16 +276,12 @@ class Ranking:
         return self._histories[shape]
 
     def with_goodput(self, candidate: Candidate) -> Candidate:
-        if _better_to_drop(candidate.cost):
-            candidate = candidate.with_min_tp(candidate.job.tp)
         candidate = candidate.with_config(paced(candidate.config, candidate.scenario()))
         scenario = candidate.scenario()
         goodput = fmean(
             strategies.shrink_in_place(scenario, history, "ntp").work / history.times[-1]
             for history in self._histories_of(scenario, candidate.config.failures)
         )
-        if candidate.job.teams > 1 and candidate.job.min_tp < scenario.min_tp:
-            candidate = candidate.with_min_tp(scenario.min_tp)
         return replace(candidate, goodput=goodput)
 
     def best(self, candidates: Iterable[Candidate], count: int) -> list[Candidate]:

@@ -19,8 +19,6 @@ from megatron_ntp.features import table as features
 from megatron_ntp.features.rows import Tested
 from megatron_ntp.health.error_reports import describe
 from megatron_ntp.layout import batch
-from megatron_ntp.layout.granularity import Granularity
-from megatron_ntp.layout.job import JobSpec, samples_to_assign
 
 _FIM_NOTICE = (
     "--fim-data draws from a generator in each reader: after a fault the samples are stock's, but "
@@ -66,28 +64,6 @@ def _layout_problems(args: Any, config: NtpConfig) -> dict[str, str]:
                 "an object store cannot rename, so a node that wakes late could spoil a checkpoint"
             )
     return problems
-
-
-def _cost_of_a_loss(args: Any, config: NtpConfig) -> str | None:
-    """By counting microbatches. `check` has the cost model's figure."""
-    job, pp = JobSpec.from_flags(vars(args), args.world_size), args.pipeline_model_parallel_size
-    replicas, virtual = job.team // job.cp, args.virtual_pipeline_model_parallel_size
-    full = parsed_flags.last_batch_size(args) // (args.micro_batch_size * job.dp)
-    granularity = Granularity.of(pp, bool(virtual), args.microbatch_group_size_per_vp_stage).finer()
-    if (teams := job.dp // replicas) < 2 or not granularity.allows(full):
-        return None
-    speed = 1 - 1 / (job.tp if job.tp > config.min_tp_size else replicas)
-    shape = (
-        teams,
-        full,
-        speed,
-        granularity,
-        (pp - 1) / (virtual or 1),
-        samples_to_assign(vars(args)),
-    )
-    given, auto = (1 - batch.rough_throughput(p, *shape) for p in (config.batch_policy, "auto"))
-    line = f"one lost GPU would cost about {given:.1%} of this job's tokens a second"
-    return line + f", and {auto:.1%} with --ntp-batch-policy auto" * (given - auto > batch.CHEAP)
 
 
 def _run_only_on_stand_ins(args: Any, argv: Sequence[str]) -> str | None:
@@ -182,7 +158,6 @@ class ArgumentChecks:
         if self._is_first_rank:
             if not args.mock_data:
                 _require_list_of_data(args)
-            notices.append(_cost_of_a_loss(args, self._config) if self._config.enabled else None)
             for notice in filter(None, notices):
                 say(notice)
         return result

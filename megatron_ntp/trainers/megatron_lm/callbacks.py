@@ -35,6 +35,11 @@ class Callbacks:
     def has(self, event: str) -> bool:
         return bool(self._manager and self._manager.has_callbacks(event))
 
+    @property
+    def may_have_hooked_layers(self) -> bool:
+        """It would not run again for the layers that a new cut brings to this process."""
+        return self.has(ONCE) and not self.script.has_started_without_hooks
+
     def forget_generation(self) -> None:
         if self._manager:
             set_attributes(self._manager.callback_context, **dict.fromkeys(_OF_A_GENERATION))

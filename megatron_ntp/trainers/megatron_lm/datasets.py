@@ -58,6 +58,8 @@ class Datasets:
         place = (
             parallel_state.get_tensor_model_parallel_rank() == 0,
             parallel_state.get_pipeline_model_parallel_rank(),
+            parallel_state.get_pipeline_model_parallel_world_size(),
+            parallel_state.get_virtual_pipeline_model_parallel_world_size(),
             getattr(provider, "keywords", {}).get("vp_stage"),
         )
         # Such a provider has barriers, so all call it or none does.

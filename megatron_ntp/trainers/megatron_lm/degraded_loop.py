@@ -1,6 +1,6 @@
 """Megatron-LM's loop on a degraded rank: the same loop, without what has an effect outside it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from megatron_ntp.compat.megatron_lm import release
@@ -8,21 +8,22 @@ from megatron_ntp.compat.patches import handles
 from megatron_ntp.engine.generation import Generation
 from megatron_ntp.engine.trainer import LoopState
 from megatron_ntp.features import table as features
-from megatron_ntp.trainers.megatron_lm import checkpoints
+from megatron_ntp.trainers.megatron_lm import checkpoints, stages
 from megatron_ntp.trainers.megatron_lm.loop import Launch, MegatronLoop
 
 
 class DegradedLoop(MegatronLoop):
     def __init__(self, launch: Launch, generation: Generation) -> None:
         super().__init__(launch, generation)
-        features.set_degraded_options(*self.configs.values())
-        self.not_followed |= features.degraded_options().keys()
+        options, configs = features.degraded_options(generation.build), self.configs.values()
+        features.set_options(options, *configs)
+        self.not_followed |= options.keys() | stages.set_up(generation.build, self.args, configs)
         release.enter(self.args, self.cfg)
         checkpoints.load_nothing(self.args, self.cfg)
 
-    def load_state(self, state: LoopState) -> None:
-        super().load_state(state)
-        release.set_options(self.args, self.cfg, train_iters=state["last step"])
+    def load_state(self, states: Sequence[LoopState]) -> None:
+        super().load_state(states)
+        release.set_options(self.args, self.cfg, train_iters=states[-1]["last step"])
 
     def train(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """The script's own evaluation and its observer of tensors are for healthy ranks too."""

@@ -1,7 +1,7 @@
 """Megatron-LM's loop on a healthy rank, which also loads, saves, evaluates and logs."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
 from typing import Any
 
@@ -35,7 +35,7 @@ class HealthyLoop(MegatronLoop):
         self._last_begun_save, self._owes_a_save = 0, False
         self._samples: int | None = None
         """In the last step."""
-        if self.is_narrow:
+        if not self.is_nominal:
             self._fall_back()
         if args.async_save and device.has_lost_a_neighbour():
             # The checkpoint worker could not open tensors by their GPU's number, so it gets copies.
@@ -49,7 +49,7 @@ class HealthyLoop(MegatronLoop):
             checkpoints.load_latest(args, cfg, launch.launched, generation.cleanup)
 
     def _fall_back(self) -> None:
-        """To a lower even split, as no team is whole."""
+        """To a smaller even grid, as no team is whole."""
         args, generation, model = self.args, self.generation, self.configs["model options"]
         grid = generation.degree, 1
         if args.num_experts:
@@ -71,8 +71,9 @@ class HealthyLoop(MegatronLoop):
     def state(self) -> LoopState:
         return super().state() | {"log": self._log_state.state(), "save": self._last_begun_save}
 
-    def load_state(self, state: LoopState) -> None:
-        super().load_state(state)
+    def load_state(self, states: Sequence[LoopState]) -> None:
+        super().load_state(states)
+        state = states[-1]
         self._log_state.load_state(state["log"])
         saved = checkpoints.saved_since(self.launch.launched) if dist.get_rank() == 0 else [0, 0]
         dist.all_reduce(last := torch.tensor(saved, device=device.current()))

@@ -3,7 +3,7 @@
 import os
 import sys
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, closing, redirect_stdout, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -35,7 +35,7 @@ from megatron_ntp.features import supported
 from megatron_ntp.features import table as features
 from megatron_ntp.layout.job import samples_to_assign
 from megatron_ntp.reshard.figures import Figure, Kind
-from megatron_ntp.trainers.megatron_lm import callbacks
+from megatron_ntp.trainers.megatron_lm import callbacks, stages
 from megatron_ntp.trainers.megatron_lm.data import DataFeed
 from megatron_ntp.trainers.megatron_lm.datasets import Datasets
 
@@ -92,9 +92,11 @@ class MegatronLoop:
         if generation.is_degraded or generation.resume:  # start-up messages are shown once
             cleanup.enter_context(redirect_stdout(cleanup.enter_context(open(os.devnull, "w"))))  # noqa: SIM115
         self.args.rank, self.args.world_size = dist.get_rank(), dist.get_world_size()
-        self.is_narrow = not generation.layout.has_nominal_shape(generation.topology)
-        if self.is_narrow:
-            features.set_narrow_options(*self.configs.values())
+        self.is_nominal = generation.layout.has_nominal_shape(generation.topology)
+        if not self.is_nominal:
+            build = generation.layout.healthy_build
+            features.set_options(features.narrow_options(build), *self.configs.values())
+            stages.set_up(build, self.args, self.configs.values())
         self.settings = _settings(self.args, launch.callbacks.run_between_steps)
         self.not_followed = set(release.LOOPS_OWN_OPTIONS)
         """Options that are not the script's to carry."""
@@ -132,13 +134,16 @@ class MegatronLoop:
             "script": self.script.changes(),
         }
 
-    def load_state(self, state: LoopState) -> None:
-        self.script.apply(state["script"])
-        release.set_progress(state["progress"])
+    def load_state(self, states: Sequence[LoopState]) -> None:
+        for state in states:
+            self.script.apply(state["script"])
+        release.set_progress(states[-1]["progress"])
 
     def figures(self) -> list[Figure]:
         lengths = release.packed_lengths()
-        return [] if lengths is None else [Figure("packed lengths", lengths, Kind.WHOLE)]
+        if lengths is None:
+            return []
+        return [Figure("packed lengths", lengths, Kind.WHOLE, is_in_each_stage=True)]
 
     def set_random_seed(self, seed: int) -> None:
         release.set_random_seed(seed)

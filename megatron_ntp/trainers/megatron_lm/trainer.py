@@ -8,13 +8,15 @@ from typing import Any
 from megatron.training import get_args
 from megatron.training.config import PretrainConfigContainer
 
-from megatron_ntp.compat import patches
-from megatron_ntp.compat.megatron_lm import async_saves, release
+from megatron_ntp import device
+from megatron_ntp.compat import lookup, patches
+from megatron_ntp.compat.megatron_lm import async_saves, parsed_flags, release
 from megatron_ntp.engine.generation import Generation
 from megatron_ntp.engine.states import RankState
 from megatron_ntp.engine.supervisor import Supervisor
 from megatron_ntp.engine.trainer import Loop
 from megatron_ntp.errors import UnknownLoop, UserError
+from megatron_ntp.estimate.cost import running
 from megatron_ntp.features import table as features
 from megatron_ntp.layout.job import JobSpec
 from megatron_ntp.trainers.megatron_lm.arguments import ArgumentChecks, rejections
@@ -50,6 +52,7 @@ class MegatronLm:
         self._world_size = int(os.environ["WORLD_SIZE"])
         self._tokenizer: Any = None
         self._has_run = False
+        self.description: str | None = None
         self.iteration = 0
         """At which a stock job ended."""
 
@@ -85,11 +88,19 @@ class MegatronLm:
         with rejections():
             self._tokenizer = release.nominal_tokenizer(cfg)
         self._provider = given["train_valid_test_dataset_provider"]
+        flags = vars(args) | {"global_batch_size": parsed_flags.last_batch_size(args)}
+        can_interleave = "vp_stage" in lookup.parameters(self._provider)
+        self.description = running.describe(
+            flags, self.job, supervisor.config, device.kind(), can_interleave
+        )
         callbacks = Callbacks(release.share_callback_manager(given))
         run = partial(stock, given.pop("cfg_container"), **given)
         self._launch = Launch(supervisor, args, cfg, run, Datasets(), callbacks, self._launched)
         with patches.handled_by(self._launch.datasets):
             supervisor.run(self)
+
+    def keeps_stages(self) -> bool:
+        return self._supervisor.config.enabled and self._launch.callbacks.may_have_hooked_layers
 
     def build_datasets(self) -> None:
         self._launch.datasets.build_ahead(self._provider)
@@ -115,10 +126,13 @@ class MegatronLm:
     def get_parallel_layout(
         self, stock: Callable[..., Any], cfg: PretrainConfigContainer, model_world_size: int
     ) -> Any:
-        """Megatron's batch arithmetic stays at the nominal DP, also at a lower TP degree."""
+        """Megatron's batch arithmetic stays at the nominal DP, also on another grid."""
         if self._tokenizer is not None and model_world_size == self._world_size:
-            model_world_size //= self.job.tp
-            model_world_size *= cfg.model.transformer.tensor_model_parallel_size
+            model = cfg.model.transformer
+            model_world_size //= self.job.tp * self.job.pp
+            model_world_size *= (
+                model.tensor_model_parallel_size * model.pipeline_model_parallel_size
+            )
         return stock(cfg, model_world_size)
 
     @patches.handles("PretrainConfigContainer.validate")

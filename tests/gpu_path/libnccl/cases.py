@@ -273,13 +273,15 @@ def the_watchdog_has_seen_an_error():
 
 def a_round_reaches_only_its_peers():
     sys.modules["megatron_ntp.reshard.shards"] = Mock()  # for checksums, and it imports Megatron
+    from types import SimpleNamespace
+
     from megatron_ntp.reshard.exchange import Exchange
 
     aborter = _form_world()
     reshard = groups.standalone_group(dist.HashStore(), 0, 128, timedelta(days=1))
     aborter.adopt(reshard)
     views = {peer: [_integers(1, 2)] for peer in (7, 120)}
-    exchange = Exchange(reshard, views, views[7][0].dtype)
+    exchange = Exchange(SimpleNamespace(group=reshard), views, views[7][0].dtype)
     exchange.stage_in(torch.empty(exchange.nbytes, dtype=torch.uint8, device="cuda"))
     exchange.receive()
     exchange.wait()

@@ -1,5 +1,7 @@
 """Rows of tokens on their way to the ranks that have their experts, and back."""
 
+import os
+import socket
 from datetime import timedelta
 from functools import partial
 from typing import NamedTuple
@@ -10,6 +12,10 @@ import torch.distributed as dist
 from stand_in import device_queue
 from stand_in.communicator import Communicator
 from stand_in.nccl import _transferred
+from transformer_engine_torch._kernel import check
+
+NVLINK_PEERS = 8
+"""So many ranks in a row open each other's memory by CUDA's IPC, which needs one host."""
 
 
 class Routes(NamedTuple):
@@ -21,8 +27,14 @@ class Routes(NamedTuple):
 class Peers:
     def __init__(self, group):
         # The real handles of memory travel over the group, so set-up needs all of it.
-        names = [None] * group.size()
-        dist.all_gather_object(names, f"deep_ep{id(self)}", group)
+        host, told = (
+            os.environ.get("SLURMD_NODENAME") or socket.gethostname(),
+            [None] * group.size(),
+        )
+        dist.all_gather_object(told, (f"deep_ep{id(self)}", host), group)
+        names, hosts = zip(*told, strict=True)
+        near = hosts[group.rank() // NVLINK_PEERS * NVLINK_PEERS :][:NVLINK_PEERS]
+        check(set(near) == {host}, f"cudaIpcOpenMemHandle: invalid handle, from one of {near}")
         store = dist.PrefixStore(names[0], dist.distributed_c10d._get_process_group_store(group))
         self.rank, self.size = group.rank(), group.size()
         self._comm = Communicator(store, self.rank, self.size, timedelta(days=1))

@@ -29,6 +29,14 @@ def _spoil(tensor):
         tensor.fill_(255 if tensor.dtype == torch.uint8 else -1)
 
 
+def abort_in_turn(communicators):
+    """A group's. A computation may be waiting for a kernel of the last of them."""
+    if fresh := [each for each in communicators if each.end_kernels()]:
+        device_queue.await_work_queued_ahead()
+    for each in fresh:
+        each.hang_up()
+
+
 class Communicator:
     completed = 0
     """Kernels of this process."""
@@ -118,9 +126,10 @@ class Communicator:
         kernel.done.set()
 
     def abort(self):
-        """Each kernel ends, with garbage, once its turn has come. This waits for the last."""
-        from megatron_ntp.compat.comm import abort
+        abort_in_turn([self])
 
+    def end_kernels(self):
+        """Each ends, with garbage, once its turn has come. This waits for the last."""
         with self._lock, torch._C._DisableTorchDispatch():
             if is_first := not self.is_aborted:
                 self.is_aborted = True
@@ -133,7 +142,10 @@ class Communicator:
             self._last.done.wait()
         for is_gone in list(self._graphs_gone):
             is_gone.wait()
-        if is_first:
-            device_queue.await_work_queued_ahead()
-            for descriptor, _ in self._sockets and self._sockets & abort._open_sockets():
-                abort._shut_down(descriptor)
+        return is_first
+
+    def hang_up(self):
+        from megatron_ntp.compat.comm import abort
+
+        for descriptor, _ in self._sockets and self._sockets & abort._open_sockets():
+            abort._shut_down(descriptor)

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import ErrorType, FakeProcessGroup
 
 from stand_in import device_queue
-from stand_in.communicator import Communicator, wait_for_gloo
+from stand_in.communicator import Communicator, abort_in_turn, wait_for_gloo
 
 _backends = WeakKeyDictionary()
 _thread = threading.local()
@@ -244,8 +244,7 @@ class ProcessGroupNCCL:
         return self._exchange(None, *batch) if any(batch) else next(reversed(works), None)
 
     def abort(self):
-        for comm in list(self._communicators.values()):
-            comm.abort()
+        abort_in_turn(list(self._communicators.values()))
 
     def get_error(self):
         has_failed = any(comm.has_lost_a_link() for comm in list(self._communicators.values()))
