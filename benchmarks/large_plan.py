@@ -51,7 +51,8 @@ def _shards(replicas: int) -> StageShards:
         if sizes[-1] >= BUCKET:
             sizes.append(0)
         flat = sizes[-1], sizes[-1] + shape[0] * shape[1] // (1 if dim is None else TP)
-        params.append(ParamInfo(name, shape, dim, stride, dim is None, len(sizes) - 1, flat, grid))
+        blocks = (1,) * stride
+        params.append(ParamInfo(name, shape, dim, blocks, dim is None, len(sizes) - 1, flat, grid))
         sizes[-1] = flat[1]
     unit = lcm(replicas, 128)
     return StageShards(TP * replicas, [size + -size % unit for size in sizes], params)

@@ -20,7 +20,7 @@ from megatron_ntp.compat import patches
 from megatron_ntp.compat.megatron_lm import release
 from megatron_ntp.engine import role, verification
 from megatron_ntp.engine.trial import Trials
-from megatron_ntp.model.gpt import UnevenGPTModel
+from megatron_ntp.model.language_model import UnevenModel
 from megatron_ntp.trainers.megatron_lm import pretrain_gpt
 
 
@@ -57,7 +57,7 @@ class Recorder:
         if not hasattr(model, "is_recorded"):  # each layout wraps the model anew
             model.is_recorded = True
             self._models += 1
-            self._is_degraded = isinstance(unwrap_model(model), UnevenGPTModel)
+            self._is_degraded = isinstance(unwrap_model(model), UnevenModel)
         if (step := self.current_step()) != self._step:
             self._step = step
             self._switch_instrument(self.options.get("instruments", {}).get(str(step)))

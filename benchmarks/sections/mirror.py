@@ -78,7 +78,7 @@ def _shard(size: int) -> tuple[Any, StageShards]:
     numel = size // (4 * len(ADAMS_ENTRIES) * PARAMETERS)
     spans = {f"p{n}": (n * numel, (n + 1) * numel) for n in range(PARAMETERS)}
     params = [
-        ParamInfo(name, (numel, 1), None, 1, False, 0, span, Grid(1, 1, 1))
+        ParamInfo(name, (numel, 1), None, (1,), False, 0, span, Grid(1, 1, 1))
         for name, span in spans.items()
     ]
     held = {

@@ -7,7 +7,7 @@ from megatron_ntp.compat.patches import handles
 from megatron_ntp.engine.generation import Generation
 from megatron_ntp.engine.trainer import Settings
 from megatron_ntp.layout.groups import RaggedRanks
-from megatron_ntp.model.gpt import UnevenGPTModel
+from megatron_ntp.model.language_model import UNEVEN_MODELS, UnevenModel
 
 
 class DegradedBuild:
@@ -31,9 +31,10 @@ class DegradedBuild:
             return stock(**sizes)
         return RaggedRanks(self._generation.team_degrees, sizes["cp"], sizes["pp"])
 
-    @handles("GPTModel.__new__")
-    def new_model(self, stock: Callable[[type], UnevenGPTModel], requested: type) -> UnevenGPTModel:
-        generation, settings, model = self._generation, self._settings, stock(UnevenGPTModel)
+    @handles("LanguageModule.__new__")
+    def new_model(self, stock: Callable[[type], UnevenModel], requested: type) -> UnevenModel:
+        generation, settings = self._generation, self._settings
+        model = stock(UNEVEN_MODELS[requested])
         model.tokens = settings.seq_length // generation.topology.cp
         model.tokens *= settings.micro_batch_size if settings.packs_sequences else 1
         loads = (generation.fetch(f"loads{stage}") for stage in generation.healthy_stages)

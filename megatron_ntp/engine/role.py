@@ -13,6 +13,7 @@ from megatron_ntp import device
 from megatron_ntp.compat import patches
 from megatron_ntp.compat.comm import groups
 from megatron_ntp.config import NtpConfig
+from megatron_ntp.engine import scheduling
 from megatron_ntp.engine.assignment import Assigner
 from megatron_ntp.engine.divergence import Divergence
 from megatron_ntp.engine.drills import Drills
@@ -116,8 +117,8 @@ class Role:
     def keep_amaxes_in_team(self) -> None:
         """TE reduces them in each microbatch, of which replicas now have unequal numbers."""
         if has_delayed_scaling(self.built.chunks[0].config) and not self.assigner.is_stock:
-            for chunk in self.built.chunks:
-                unwrap_model(chunk).config.tp_only_amax_red = True
+            for config in scheduling.configs_of_layers(self.built.chunks):
+                config.tp_only_amax_red = True
 
     def reseed(self) -> None:
         """Fresh dropout masks, which differ between ranks just where stock's do."""

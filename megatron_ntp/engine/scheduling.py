@@ -11,13 +11,21 @@ from megatron.core.utils import get_model_config, unwrap_model
 from megatron_ntp.compat.mcore.ddp import Chunks
 from megatron_ntp.engine.trainer import Data, Settings
 from megatron_ntp.layout.granularity import Granularity
-from megatron_ntp.model.gpt import UnevenGPTModel
+from megatron_ntp.model.configs import is_local_copy
+from megatron_ntp.model.language_model import UnevenModel
 
 
 def configs_of(chunks: Chunks) -> list[TransformerConfig]:
     """Each once. The schedule reads the wrapper's, and the layers the model's."""
     configs = (c for chunk in chunks for c in (get_model_config(chunk), unwrap_model(chunk).config))
     return list({id(config): config for config in configs}.values())
+
+
+def configs_of_layers(chunks: Chunks) -> list[TransformerConfig]:
+    """Those too, as each layer of a hybrid has its own. A degraded model's copies follow them."""
+    configs = (vars(module).get("config") for chunk in chunks for module in chunk.modules())
+    own = (c for c in configs if isinstance(c, TransformerConfig) and not is_local_copy(c))
+    return list({id(each): each for each in (*configs_of(chunks), *own)}.values())
 
 
 @contextmanager
@@ -54,7 +62,7 @@ def scaling_like_stock(
 def shapes_between_stages(chunks: Chunks, settings: Settings) -> dict[str, int]:
     """As a schedule takes them. A degraded team's have its padding."""
     size, length = settings.micro_batch_size, settings.seq_length
-    if isinstance(model := unwrap_model(chunks[0]), UnevenGPTModel):
+    if isinstance(model := unwrap_model(chunks[0]), UnevenModel):
         size = 1 if settings.packs_sequences else size
         length = model.padding.padded * model.config.context_parallel_size
     return {"micro_batch_size": size, "seq_length": length}

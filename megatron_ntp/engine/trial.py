@@ -24,7 +24,7 @@ from megatron_ntp.engine.assignment import Assigner
 from megatron_ntp.engine.generation import Generation
 from megatron_ntp.engine.trainer import Built, Data, ForwardStep, Loop, Report
 from megatron_ntp.layout.batch import TeamSamples
-from megatron_ntp.model.gpt import UnevenGPTModel
+from megatron_ntp.model.language_model import UnevenModel
 from megatron_ntp.reshard import figures
 from megatron_ntp.reshard.balance import GlobalBalance
 from megatron_ntp.reshard.figures import Figure
@@ -54,6 +54,7 @@ class Trials:
     ) -> None:
         self._generation, self._loop, self._assigner = generation, loop, assigner
         self.chunks, self._optimizer, self._graphs = built.chunks, built.optimizer, graphs
+        self._configs = scheduling.configs_of_layers(built.chunks)
         self.balance: GlobalBalance | None = None
         self.losses: list[torch.Tensor] = []
         """Those that the script has shown Megatron's checks in the last pass."""
@@ -69,7 +70,7 @@ class Trials:
 
     def real_tokens(self, tokens: int) -> int:
         """How many of those are not padding."""
-        if not isinstance(model := unwrap_model(self.chunks[0]), UnevenGPTModel):
+        if not isinstance(model := unwrap_model(self.chunks[0]), UnevenModel):
             return tokens
         return min(max(model.padding.tokens - self.first_position(tokens), 0), tokens)
 
@@ -101,7 +102,7 @@ class Trials:
             if self._graphs:
                 stack.enter_context(self._graphs.bypassed(self.chunks, frees_memory=needs_memory))
             stack.enter_context(
-                scheduling.overriding(scheduling.configs_of(self.chunks), **options)
+                scheduling.overriding(self._configs, **options)
             )
             stack.enter_context(patches.handled_by(self))
             stack.enter_context(generators.unchanged())
@@ -110,7 +111,7 @@ class Trials:
             stack.callback(setattr, Trials, "is_running", False)
             Trials.is_running, self.losses = True, []
             for model in unwrap_model(list(self.chunks)):
-                if isinstance(model, UnevenGPTModel):
+                if isinstance(model, UnevenModel):
                     model.is_filler = False
             yield
             routers.forget_step(self.chunks)

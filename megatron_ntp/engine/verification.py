@@ -17,7 +17,7 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
-from megatron.core.transformer import TransformerConfig, TransformerLayer
+from megatron.core.transformer import TransformerConfig
 from megatron.core.utils import unwrap_model
 
 from megatron_ntp import device
@@ -45,7 +45,8 @@ _BEYOND_DOUBT = 0.25
 """A team that uses no more of the tolerance needs no allowance for the nudge."""
 _FOR_CUDA_GRAPHS = 10
 """They are captured anew after a check, so checks are this many times rarer."""
-_PART_OF_A_LAYER = re.compile(r".*?\.(self_attention|mlp)(?=\.)")
+_PARTS = "self_attention", "mixer", "mlp"
+_PART_OF_A_LAYER = re.compile(rf".*?\.({'|'.join(_PARTS)})(?=\.)")
 
 
 class Mismatch(Exception):
@@ -97,10 +98,11 @@ class Verifier:
         self._rows = [*self._outputs, "loss", *(info.name for info in self._gradients)]
 
     def _parts_of_layers(self) -> Iterator[tuple[str, tuple[int, torch.nn.Module]]]:
-        layers = names.modules(self._chunks, lambda each: isinstance(each, TransformerLayer))
+        layers = names.modules(self._chunks, lambda each: hasattr(each, "layer_number"))
         for name, layer in layers.items():
-            for part in ("self_attention", "mlp"):
-                yield f"{name}.{part}", (layer.layer_number, getattr(layer, part))
+            for kind, part in layer.named_children():
+                if kind in _PARTS and any(True for _ in part.parameters()):
+                    yield f"{name}.{kind}", (layer.layer_number, part)
 
     def check(self, forward_step: ForwardStep, data: Data) -> None:
         """All ranks of both kinds of team call this, just before a step."""

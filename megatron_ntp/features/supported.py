@@ -38,6 +38,16 @@ def _pads_cut_sequences(args: Any) -> bool:
     return is_cut and args.tensor_model_parallel_size > 2
 
 
+def _pattern(args: Any) -> str:
+    """Of a hybrid's layers, those of its further predictions too."""
+    main = args.hybrid_layer_pattern or args.hybrid_override_pattern or ""
+    return main + (args.mtp_hybrid_override_pattern or "")
+
+
+def _has_delta_net(args: Any) -> bool:
+    return "G" in _pattern(args) or args.experimental_attention_variant in ("gated_delta_net", "gdn")
+
+
 def _has_gpu() -> bool:
     from megatron_ntp import device
 
@@ -130,6 +140,53 @@ SUPPORTED = [
                 reason="above TP2, a degraded replica cannot pad its packed or split sequences",
             ),
         ],
+    ),
+    Supported(
+        name="`HybridModel`, with Mamba-2, gated delta-net, attention, MLP and MoE layers",
+        flags="hybrid-layer-pattern mamba-num-* mamba-head-dim mamba-state-dim",
+        degraded=Equivalent("splits Mamba by heads, and keeps a group on each rank that needs it"),
+        tested=Tested.ON_STAND_INS,
+        limits=[
+            Restriction(
+                flag="--hybrid-layer-pattern",
+                when="Other layers than `M`, `G`, `*`, `+`, `-` and `E`",
+                applies=lambda args: set(_pattern(args)) - set("MG*+-E|/"),
+                reason="a degraded replica can split only the layers M, G, *, +, - and E",
+            ),
+            Restriction(
+                flag="--hybrid-layer-pattern",
+                when="Mamba above TP2, with packed sequences or context parallelism",
+                applies=lambda args: "M" in _pattern(args) and _pads_cut_sequences(args),
+                reason="above TP2, a degraded replica cannot pad its packed or split sequences",
+            ),
+            Restriction(
+                flag="--disable-mamba-mem-eff-path",
+                when="Mamba above TP2, without its fused kernel",
+                applies=lambda args: (
+                    "M" in _pattern(args)
+                    and args.tensor_model_parallel_size > 2
+                    and not args.use_mamba_mem_eff_path
+                ),
+                reason="above TP2, a degraded replica runs the fused kernel for each group",
+            ),
+        ],
+    ),
+    Supported(
+        name="The gated delta-net, also among a GPT's layers",
+        flags="linear-attention-freq linear-num-* linear-*-dim",
+        degraded=Equivalent("splits it by key heads"),
+        tested=Tested.ON_STAND_INS,
+        limits=[
+            Restriction(
+                flag="--linear-num-key-heads",
+                when="The delta-net above TP2, with packed sequences or context parallelism",
+                applies=lambda args: _has_delta_net(args) and _pads_cut_sequences(args),
+                reason="above TP2, a degraded replica cannot pad its packed or split sequences",
+            )
+        ],
+    ),
+    Supported(
+        name="Latent experts", flags="moe-latent-size", degraded=Same(), tested=Tested.ON_STAND_INS
     ),
     Supported(
         name="Mixture of experts: any EP and expert TP, both dispatchers, dense layers among them",

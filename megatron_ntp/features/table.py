@@ -38,7 +38,8 @@ def narrow_options(build: Build) -> dict[str, Any]:
 def set_options(options: Mapping[str, Any], *configs: Any) -> None:
     """Sets each in whichever of Megatron's configs has a field of that name."""
     for config in configs:
-        set_attributes(config, **{name: options[name] for name in options if hasattr(config, name)})
+        own = (name for name in options if name in vars(config) or hasattr(type(config), name))
+        set_attributes(config, **{name: options[name] for name in own})
 
 
 def reset_global_state(args: Any) -> None:

@@ -22,7 +22,7 @@ UNSUPPORTED = [
     Unsupported(
         name="Other layouts of experts",
         flags="moe-single-grouped-* moe-use-grouped-tensor moe-*glu-interleave-size "
-        "moe-latent-size moe-use-norm-before-up-proj moe-shortcut-* moe-num-hash-layers "
+        "moe-use-norm-before-up-proj moe-shortcut-* moe-num-hash-layers "
         "use-grouped-gemm-for-shared-expert",
         reason="resharding knows a weight for each expert, with its gate and up projection as two "
         "blocks",
@@ -49,13 +49,15 @@ UNSUPPORTED = [
     ),
     Unsupported(
         name="Other architectures",
-        flags="experimental-attention-variant *hybrid-model hybrid-* heterogeneous-* "
+        flags="experimental-attention-variant heterogeneous-* "
         "wide-residual* enable-mhc-connections mla-down-proj-fusion mrope-section",
-        reason="a degraded replica can split only GPT layers with ordinary or latent attention",
+        reason="a degraded replica can split only ordinary and latent attention, Mamba-2, the "
+        "gated delta-net, MLPs and experts",
+        unless={"experimental-attention-variant": ["gated_delta_net", "gdn"]},
     ),
     Unsupported(
         name="Variants of multi-token prediction",
-        flags="*-mtp keep-mtp-* mtp-ce-* mtp-detach-* mtp-hsm mtp-hybrid-* mtp-k[dl]-* "
+        flags="*-mtp keep-mtp-* mtp-ce-* mtp-detach-* mtp-hsm mtp-k[dl]-* "
         "mtp-loss-early-* mtp-normalize-* mtp-standalone",
         reason="a degraded replica's padding has been checked only with plain --mtp-num-layers",
     ),

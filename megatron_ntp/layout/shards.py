@@ -39,7 +39,8 @@ class ParamInfo(NamedTuple):
     """Of the unsharded tensor. A vector is one column."""
     dim: int | None
     """The dimension that TP splits; None for a replicated parameter."""
-    stride: int
+    blocks: Sequence[int]
+    """The proportions of the tensors that are fused along it, such as (1, 1) for gate and up."""
     is_summed_over_tp: bool
     """Replicated, but each TP rank computes only a part of its gradient."""
     bucket: int
@@ -110,7 +111,7 @@ class StageShards:
     def holding(self, param: ParamInfo, tp_rank: int, window: Span | None = None) -> Holding:
         if param.dim is None:
             return Holding(param.shape, 0, [(0, param.shape[0])], window)
-        spans = tp_rank_spans(param.shape[param.dim], param.stride, param.grid.tp_ranks, tp_rank)
+        spans = tp_rank_spans(param.shape[param.dim], param.blocks, param.grid.tp_ranks, tp_rank)
         return Holding(param.shape, param.dim, spans, window)
 
     def parameter_tp_ranks(self, param: ParamInfo, rank: int) -> Sequence[int]:

@@ -1,5 +1,6 @@
 """Which heads, FFN columns and vocabulary rows each rank of a TP group holds."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from math import gcd
 from typing import NamedTuple
@@ -15,6 +16,28 @@ def even_span(total: int, parts: int, index: int) -> Span:
     size, surplus = divmod(total, parts)
     start = index * size + min(index, surplus)
     return start, start + size + (index < surplus)
+
+
+class Block(NamedTuple):
+    """One of several tensors that lie end to end in a weight, and the part of it that is held."""
+
+    units: int
+    """Such as heads."""
+    held: Span
+    width: int = 1
+    """Of a unit."""
+
+
+def fused_spans(blocks: Iterable[Block]) -> list[Span]:
+    spans, offset = [], 0
+    for units, (start, stop), width in blocks:
+        spans.append((offset + start * width, offset + stop * width))
+        offset += units * width
+    return spans
+
+
+def length_of(spans: Iterable[Span]) -> int:
+    return sum(stop - start for start, stop in spans)
 
 
 class Alignment(NamedTuple):
@@ -84,7 +107,7 @@ class HeadShare:
         start, stop = self.queries
         return range(start // self.queries_per_group, (stop - 1) // self.queries_per_group + 1)
 
-    def _queries_in(self, group: int) -> range:
+    def queries_in(self, group: int) -> range:
         first = group * self.queries_per_group
         return range(
             max(first, self.queries[0]), min(first + self.queries_per_group, self.queries[1])
@@ -92,7 +115,7 @@ class HeadShare:
 
     def kv_index(self) -> list[int]:
         """The shortest repetition of the local KV heads that gives each as many query heads."""
-        counts = [len(self._queries_in(group)) for group in self.groups]
+        counts = [len(self.queries_in(group)) for group in self.groups]
         common = gcd(*counts)
         return [local for local, count in enumerate(counts) for _ in range(count // common)]
 
@@ -106,7 +129,7 @@ class HeadShare:
         queries = [
             (heads.start + others * group, heads.stop + others * group)
             for group in self.groups
-            for heads in [self._queries_in(group)]
+            for heads in [self.queries_in(group)]
         ]
         keys = [(group + 1) * (per_group + others) - 2 for group in self.groups]
         heads = queries + [(k, k + 1) for k in keys] + [(k + 1, k + 2) for k in keys]

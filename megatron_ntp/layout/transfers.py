@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from megatron_ntp.layout.split import Span
+from megatron_ntp.layout.split import Block, Span, fused_spans, length_of
 
 
 class Box(NamedTuple):
@@ -68,7 +68,7 @@ class Holding:
 
     def _tiles(self) -> Iterator[_Tile]:
         local_shape = list(self.shape)
-        local_shape[self.dim] = sum(stop - start for start, stop in self.spans)
+        local_shape[self.dim] = length_of(self.spans)
         width = local_shape[1]
         window = self.window or (0, local_shape[0] * width)
         for rectangle in _rectangles(window, width):
@@ -95,8 +95,7 @@ def shared_boxes(a: Holding, b: Holding) -> list[tuple[Box, Box]]:
     ]
 
 
-def tp_rank_spans(size: int, stride: int, degree: int, tp_rank: int) -> list[Span]:
-    """Stock Megatron's even split. A gated MLP's first matrix has stride 2: gate, then up."""
-    block = size // stride
-    share = block // degree
-    return [(i * block + tp_rank * share, i * block + (tp_rank + 1) * share) for i in range(stride)]
+def tp_rank_spans(size: int, blocks: Sequence[int], degree: int, tp_rank: int) -> list[Span]:
+    """Stock Megatron's even split of each block. They share `size` in the given proportions."""
+    widths = (block * size // (sum(blocks) * degree) for block in blocks)
+    return fused_spans(Block(degree, (tp_rank, tp_rank + 1), width) for width in widths)

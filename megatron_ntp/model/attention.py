@@ -11,7 +11,7 @@ from megatron.core.transformer.attention import SelfAttention
 from megatron.core.transformer.multi_latent_attention import MLASelfAttention
 
 from megatron_ntp import device
-from megatron_ntp.layout.split import Span, head_share
+from megatron_ntp.layout.split import Span, head_share, length_of
 from megatron_ntp.model.configs import local_copy
 from megatron_ntp.model.fp8 import unquantize_unless_aligned
 from megatron_ntp.model.linear import mark_share, uneven_columns, uneven_rows
@@ -62,7 +62,7 @@ class UnevenSelfAttention(SelfAttention):
         super().__init__(local, submodules, pg_collection=pg_collection, **kwargs)
 
         for layer, widths in (
-            (self.linear_qkv, [sum(stop - start for start, stop in rows) for rows in inputs]),
+            (self.linear_qkv, [*map(length_of, inputs)]),
             (self.linear_proj, [each.num_queries * head_size for each in shares]),
         ):
             unquantize_unless_aligned(layer, config, widths)

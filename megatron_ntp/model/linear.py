@@ -2,6 +2,7 @@
 
 Megatron's layers, and Transformer Engine's, divide the width that they are given by the TP degree
 and never compare it across ranks. Giving them local width x degree keeps all their fused paths.
+The keyword `instead` has arguments that replace those of the stock module that builds the layer.
 """
 
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 
-from megatron_ntp.layout.split import Span
+from megatron_ntp.layout.split import Span, length_of
 
 
 def mark_share(parameter: torch.Tensor | None, spans: Sequence[Span]) -> None:
@@ -21,7 +22,7 @@ def mark_share(parameter: torch.Tensor | None, spans: Sequence[Span]) -> None:
 
 
 def _width_to_divide(spans: Sequence[Span], tp_group: Any) -> int:
-    return sum(stop - start for start, stop in spans) * tp_group.size()
+    return length_of(spans) * tp_group.size()
 
 
 class _UnevenColumns:
@@ -30,6 +31,7 @@ class _UnevenColumns:
     def __init__(
         self: Any, input_size: int, output_size: int, *, spans: Sequence[Span], **kwargs: Any
     ) -> None:
+        kwargs |= kwargs.pop("instead", {})
         width = _width_to_divide(spans, kwargs["tp_group"])
         super().__init__(input_size, width, **kwargs)  # type: ignore[call-arg]
         mark_share(self.weight, spans)
@@ -42,6 +44,7 @@ class _UnevenRows:
     def __init__(
         self: Any, input_size: int, output_size: int, *, spans: Sequence[Span], **kwargs: Any
     ) -> None:
+        kwargs |= kwargs.pop("instead", {})
         width = _width_to_divide(spans, kwargs["tp_group"])
         super().__init__(width, output_size, **kwargs)  # type: ignore[call-arg]
         mark_share(self.weight, spans)

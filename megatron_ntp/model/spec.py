@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -15,6 +16,7 @@ from megatron_ntp.layout.split import ffn_span
 from megatron_ntp.model.attention import UnevenLatentAttention, UnevenSelfAttention
 from megatron_ntp.model.fp8 import alignment
 from megatron_ntp.model.linear import uneven_columns, uneven_rows
+from megatron_ntp.model.mixers import StraddlingGroupsMixer, UnevenGatedDeltaNet, WholeGroupsMixer
 from megatron_ntp.model.moe import Loads, UnevenMoELayer
 from megatron_ntp.model.mtp import UnevenPredictionLayer
 from megatron_ntp.model.padding import Padding
@@ -40,6 +42,8 @@ class Splitter:
     """A pattern for the module's path in the model."""
     weights: str
     """A pattern for the paths, below the module, of the layers whose parameters it knows."""
+    own: str = ""
+    """A pattern for the names of the parameters that it has beside those."""
     parts: Mapping[str, set[str]] = field(default_factory=dict)
     """Patterns for paths below the module, with the types that may stand there."""
 
@@ -48,7 +52,7 @@ class Unsplittable(UserError):
     def __init__(self, part: str) -> None:
         super().__init__(
             f"NTP cannot split {part} over a smaller TP group: it knows only the layers of "
-            "Megatron's GPTModel. Run this model without --enable-ntp."
+            "Megatron's GPTModel and HybridModel. Run this model without --enable-ntp."
         )
 
 
@@ -67,10 +71,36 @@ def _with_submodules(spec: Any, **changes: Any) -> Any:
     return replace(spec, submodules=dataclasses.replace(_submodules(spec), **changes))
 
 
-def _split_layer(spec: Any, target: Target) -> Any:
+def _split_parts(names: str, spec: Any, target: Target) -> Any:
     stock = _submodules(spec)
-    attention, mlp = (uneven_spec(part, target) for part in (stock.self_attention, stock.mlp))
-    return _with_submodules(spec, self_attention=attention, mlp=mlp)
+    parts = {name: uneven_spec(getattr(stock, name), target) for name in names.split()}
+    return _with_submodules(spec, **parts)
+
+
+def _split_stack(spec: Any, target: Target) -> Any:
+    """It has a spec for each kind of layer. The audit has seen those that the pattern uses."""
+
+    def split_all(kinds: Any) -> Any:
+        uneven = {}
+        for name, each in vars(kinds).items():
+            with suppress(Unsplittable):
+                if name == "mtp_stack_submodules":
+                    uneven[name] = each and split_all(each)
+                elif name == "mtp_block_spec":
+                    uneven[name] = each and dataclasses.replace(
+                        each, submodules=uneven_spec(each.submodules, target)
+                    )
+                elif name.endswith("_layer"):
+                    uneven[name] = None
+                    uneven[name] = uneven_spec(each, target)
+        return dataclasses.replace(kinds, **uneven)
+
+    return dataclasses.replace(spec, submodules=split_all(spec.submodules))
+
+
+def _split_mamba(spec: Any, target: Target) -> Any:
+    straddles = target.config.mamba_num_groups % target.tp_group.size()
+    return dataclasses.replace(spec, module=StraddlingGroupsMixer if straddles else WholeGroupsMixer)
 
 
 def _split_attention(uneven: type, spec: Any, target: Target) -> Any:
@@ -101,21 +131,47 @@ def _split_experts(spec: Any, target: Target) -> Any:
 
 
 def _split_prediction_layer(spec: Any, target: Target) -> Any:
-    layer = uneven_spec(_submodules(spec).mtp_model_layer, target)
-    spec = _with_submodules(spec, mtp_model_layer=layer)
+    spec = _split_parts("mtp_model_layer", spec, target)
     return dataclasses.replace(spec, module=UnevenPredictionLayer)
 
 
 _PREDICTION = r"mtp\.layers\.\d+"
-_LAYER = rf"(decoder\.layers\.\d+|{_PREDICTION}\.mtp_model_layer)"
+_STACK = rf"(decoder|{_PREDICTION}\.mtp_model_layer)"
+_LAYER = rf"({_STACK}\.layers\.\d+|{_PREDICTION}\.mtp_model_layer)"
 _COLUMNS = {"ColumnParallelLinear", "TEColumnParallelLinear", "TELayerNormColumnParallelLinear"}
 _ROWS = {"RowParallelLinear", "TERowParallelLinear"}
 _CORES = {"DotProductAttention", "TEDotProductAttention", "PortableAttention"}
 
 # By name, as Transformer Engine's types exist only where it is installed.
 SPLITTERS = {
-    "TransformerLayer": Splitter(
-        split=_split_layer, place=_LAYER, weights="(input|pre_mlp)_layernorm"
+    **dict.fromkeys(
+        ["TransformerLayer", "MLPLayer", "MoETransformerLayer"],
+        Splitter(
+            split=partial(_split_parts, "self_attention mlp"),
+            place=_LAYER,
+            weights="(input|pre_mlp)_layernorm",
+        ),
+    ),
+    "HybridStack": Splitter(
+        split=_split_stack, place=rf"{_PREDICTION}\.mtp_model_layer", weights="final_norm"
+    ),
+    "MambaLayer": Splitter(split=partial(_split_parts, "mixer"), place=_LAYER, weights="norm"),
+    "MambaMixer": Splitter(
+        split=_split_mamba,
+        place=rf"{_LAYER}\.mixer",
+        weights="(in|out)_proj|norm",
+        own="conv1d_(weight|bias)|dt_bias|A_log|D",
+        parts={"in_proj": _COLUMNS, "out_proj": _ROWS},
+    ),
+    "GatedDeltaNet": Splitter(
+        split=lambda spec, _: dataclasses.replace(spec, module=UnevenGatedDeltaNet),
+        place=rf"{_LAYER}\.self_attention",
+        weights="(in|out)_proj|out_norm|conv1d",
+        own="dt_bias|A_log",
+        parts={"in_proj": _COLUMNS, "out_proj": _ROWS},
+    ),
+    "IdentityOp": Splitter(
+        split=lambda spec, _: spec, place=rf"{_LAYER}\.(self_attention|mlp)", weights=""
     ),
     "MultiTokenPredictionLayer": Splitter(
         split=_split_prediction_layer,
@@ -149,8 +205,10 @@ SPLITTERS = {
     "MoELayer": Splitter(
         split=_split_experts,
         place=rf"{_LAYER}\.mlp",
-        weights=r"router|shared_experts|(shared_)?experts\.(local_experts\.\d+\.)?linear_fc[12]",
+        weights=r"router|fc[12]_latent_proj|shared_experts"
+        r"|(shared_)?experts\.(local_experts\.\d+\.)?linear_fc[12]",
         parts={
+            "fc[12]_latent_proj": {"TELinear"},
             "router": {"TopKRouter"},
             "experts": {"SequentialMLP", "TEGroupedMLP"},
             "shared_experts": {"SharedExpertMLP"},
@@ -163,6 +221,8 @@ SPLITTERS = {
 
 def uneven_spec(spec: Any, target: Target) -> Any:
     """A copy of the spec of a block, a layer or a part of one, for the target's share of it."""
+    if spec is None:
+        return None
     if hasattr(spec, "layer_specs"):
         layers = [uneven_spec(layer, target) for layer in spec.layer_specs]
         return dataclasses.replace(spec, layer_specs=layers)

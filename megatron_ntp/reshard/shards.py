@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from megatron.core import parallel_state
 from megatron.core.transformer import TransformerConfig
 from megatron.core.utils import unwrap_model
 
-from megatron_ntp.compat.mcore import ddp, names, te_state
+from megatron_ntp.compat.mcore import ddp, mixers, names, te_state
 from megatron_ntp.compat.mcore.ddp import Chunks
 from megatron_ntp.layout.shards import Grid, ParamInfo, StageShards
 from megatron_ntp.layout.split import Span
@@ -75,16 +75,18 @@ def _is_summed_over_tp(name: str, param: Any, config: TransformerConfig) -> bool
     )
 
 
-def _split(name: str, param: Any, config: TransformerConfig) -> tuple[int | None, int]:
-    """The dimension that TP splits, and the number of blocks that it splits one by one."""
+def _split(
+    name: str, param: Any, config: TransformerConfig, unequal: Mapping[Any, Sequence[int]]
+) -> tuple[int | None, Sequence[int]]:
+    """The dimension that TP splits, and the blocks that it splits one by one."""
     if not _EXPERT.fullmatch(name):
         if getattr(param, "tensor_model_parallel", False):
-            return param.partition_dim, param.partition_stride
-        return None, 1
+            return param.partition_dim, unequal.get(param) or (1,) * param.partition_stride
+        return None, (1,)
     # By name, as grouped GEMMs do not record that a gated matrix is two blocks.
     if ".linear_fc1." in name:
-        return 0, 2 if config.gated_linear_unit else 1
-    return 1 if name.endswith("weight") else None, 1
+        return 0, (1, 1) if config.gated_linear_unit else (1,)
+    return 1 if name.endswith("weight") else None, (1,)
 
 
 def _holders(name: str, config: TransformerConfig, group_size: int) -> Iterator[tuple[str, Grid]]:
@@ -125,9 +127,10 @@ def describe(chunks: Chunks) -> StageShards:
     )
     trained = [(bucket.grad_data.numel(), bucket.param_to_index) for bucket in in_backward_order]
     buckets, params = trained + _buckets_on_paper(chunks), []
+    unequal = mixers.unequal_blocks(chunks)
     for index, (_, places) in enumerate(buckets):
         for param, flat in sorted(places.items(), key=lambda item: item[1]):
-            dim, stride = _split(name_of[param], param, config)
+            dim, blocks = _split(name_of[param], param, config, unequal)
             rows, columns = param.size(0), param.numel() // param.size(0)
             summed = _is_summed_over_tp(name_of[param], param, config)
             for name, grid in _holders(name_of[param], config, group_size):
@@ -137,5 +140,5 @@ def describe(chunks: Chunks) -> StageShards:
                     columns * (tp_ranks if dim == 1 else 1),
                 )
                 kind = is_expert, index >= len(trained)
-                params.append(ParamInfo(name, shape, dim, stride, summed, index, flat, grid, *kind))
+                params.append(ParamInfo(name, shape, dim, blocks, summed, index, flat, grid, *kind))
     return StageShards(group_size, [size for size, _ in buckets], params)

@@ -104,13 +104,18 @@ def test_an_all_to_all_across_domains_takes_the_networks_time(mixtral):
     assert each(moe_token_dispatcher_type="allgather") > each()
 
 
+def counts(job):
+    """Each stage's layers, and those of them that have experts."""
+    return tuple((stage.layers, stage.blocks("E")) for stage in job.stages)
+
+
 def test_layers_with_and_without_experts_land_on_their_stages(deepseek, mixtral):
-    assert Job.from_flags(deepseek, 2048).stages == ((3, 0), *[(4, 4)] * 14, (2, 2))
+    assert counts(Job.from_flags(deepseek, 2048)) == ((3, 0), *[(4, 4)] * 14, (2, 2))
     layout = {"pipeline_model_parallel_layout": "Et*3|(tt|)*29,|L"}
     job = Job.from_flags(deepseek | layout, 2048)
-    assert (job.virtual_stages, job.stages) == (2, ((5, 2), *[(4, 4)] * 13, (2, 2), (2, 2)))
+    assert (job.virtual_stages, counts(job)) == (2, ((5, 2), *[(4, 4)] * 13, (2, 2), (2, 2)))
     alternate = {"moe_layer_freq": 2, "num_layers_per_virtual_pipeline_stage": 1}
-    assert Job.from_flags(mixtral | alternate, 512).stages == ((8, 8), (8, 0)) * 2
+    assert counts(Job.from_flags(mixtral | alternate, 512)) == ((8, 8), (8, 0)) * 2
 
 
 def test_context_peers_share_one_degree_and_divide_the_activations(configs):

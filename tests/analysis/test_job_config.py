@@ -257,7 +257,7 @@ def test_a_hugging_face_qwen_mixture(write):
     assert round(load().job().model.parameters / 1e9, 1) == 14.3
     assert load().flags["moe-router-pre-softmax"] and load().flags["moe-shared-expert-gate"]
     sparse = load(num_hidden_layers=6, decoder_sparse_step=2, mlp_only_layers=[3])
-    assert sparse.job().model.has_experts == (False, True, False, False, False, True)
+    assert sparse.job().model.kinds == ("*-", "*E", "*-", "*-", "*-", "*E")
 
 
 @pytest.mark.parametrize("pattern", ["[0, 1, 1]", "([0] + [1] * 2)", "'[0,1,1]'"])

@@ -32,4 +32,5 @@ hooks.after_import("torch", lambda torch: (_under("cuda").install(), _under("ncc
 hooks.after_import("pynvml", lambda pynvml: _under("nvml").install(pynvml))
 hooks.after_import("megatron_ntp.agent.zygote", _import_once)
 hooks.after_import("megatron_ntp.device.health", _probe_lightly)
+hooks.before_import("megatron.bridge", lambda: _under("bridge").install())
 te.install()

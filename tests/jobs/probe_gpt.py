@@ -33,7 +33,7 @@ DIRECTORY = Path(PROBE["directory"])
 RANK = int(os.environ["MEGATRON_NTP_RANK"])
 NUMBERS = WeakIdKeyDictionary()
 COMPILED = set()
-BUILDERS = patches._handlers["GPTModel.__new__"]
+BUILDERS = patches._handlers["LanguageModule.__new__"]
 TE_BASE = "transformer_engine.pytorch.module.base"
 
 
@@ -137,10 +137,10 @@ def count_work(model):
 
     degree = parallel_state.get_tensor_model_parallel_world_size()
     for layer in model.decoder.layers:
-        layer.self_attention.register_forward_hook(
+        (getattr(layer, "mixer", None) or layer.self_attention).register_forward_hook(
             lambda _, inputs, output: note("work", inputs[0].size(1) / degree)
         )
-        if experts := getattr(layer.mlp, "experts", None):
+        if experts := getattr(getattr(layer, "mlp", None), "experts", None):
             experts.register_forward_hook(lambda _, inputs, output: note("rows", len(inputs[0])))
 
 
@@ -428,7 +428,7 @@ def sabotage_gradient(name, times):
 def plant_flaw(output=None, gradient=None, factor=1, rows_missing=0, raises=None, **when):
     """In a degraded team's model alone."""
     from megatron_ntp.layout import split
-    from megatron_ntp.model.gpt import UnevenGPTModel
+    from megatron_ntp.model.language_model import UnevenGPTModel
 
     build, vocab_span = UnevenGPTModel.__init__, split.vocab_span
 

@@ -105,7 +105,7 @@ def compare(degree, implementation, options, reference, expected_loss, expected)
     import torch
     import torch.distributed as dist
 
-    from megatron_ntp.model.gpt import UnevenGPTModel
+    from megatron_ntp.model.language_model import UnevenGPTModel
 
     def assert_close(ours, theirs, what):
         torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4, msg=lambda m: f"{what}: {m}")

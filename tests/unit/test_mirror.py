@@ -37,7 +37,7 @@ class Rank:
         params, held, start = [], {}, 0
         for number, size in enumerate(sizes):
             span, start = (start, start + size), start + size
-            params.append(ParamInfo(f"p{number}", (size, 1), None, 1, 0, 0, span, Grid(1, 1, 1)))
+            params.append(ParamInfo(f"p{number}", (size, 1), None, (1,), 0, 0, span, Grid(1, 1, 1)))
             held[f"p{number}"] = Held((0, size), {"": torch.empty(size), "mean": torch.empty(size)})
         named = {f"buffer {n}": torch.empty(size) for n, size in enumerate(buffers)}
         self.state = SimpleNamespace(buffers=named, held=held)

@@ -137,12 +137,12 @@ def test_more_ranks_than_heads_is_an_error():
 @st.composite
 def stages(draw, tp, dim, units):
     """One parameter somewhere in one bucket, over a random number of healthy replicas."""
-    stride, other = draw(st.integers(1, 2)), draw(st.integers(1, 5))
-    size = units * stride
+    blocks, other = draw(st.lists(st.integers(1, 3), min_size=1, max_size=3)), draw(st.integers(1, 5))
+    size = units * sum(blocks)
     shape = (other, size) if dim == 1 else (size, other)
     start, numel = draw(st.integers(0, 20)), size * other // (1 if dim is None else tp)
     grid, flat = Grid(tp, draw(st.integers(1, 5)), tp), (start, start + numel)
-    param = ParamInfo("p", shape, dim, stride, draw(st.booleans()), 0, flat, grid)
+    param = ParamInfo("p", shape, dim, blocks, draw(st.booleans()), 0, flat, grid)
     bucket = start + numel + draw(st.integers(0, 20))
     return StageShards(tp * grid.replicas, [bucket], [param])
 
@@ -153,8 +153,8 @@ def test_reshard_routes_cover_each_element_as_often_as_they_must(data, tp, dim, 
     param, degree, width = shards.params[0], data.draw(st.integers(1, tp - 1)), tp * units_per_rank
     received = Counter()
     for rank in range(degree):
-        start, stop = split.even_span(width, degree, rank)
-        spans = [(b * width + start, b * width + stop) for b in range(param.stride)]
+        held = split.even_span(width, degree, rank)
+        spans = split.fused_spans(split.Block(width, held, block) for block in param.blocks)
         spans = None if dim is None else spans
         mine = elements(Holding(param.shape, dim or 0, spans or [(0, param.shape[0])]))
         pulled = list(shards.routes(param, spans, shards.parameter_tp_ranks(param, rank)))
@@ -196,7 +196,8 @@ def test_a_new_healthy_layout_gets_each_element_once(data, old_tp, new_tp, new_d
 
 
 def test_a_gated_matrix_is_two_ranges_on_each_tp_rank():
-    assert tp_rank_spans(16, 2, 4, 1) == [(2, 4), (10, 12)]
+    assert tp_rank_spans(16, (1, 1), 4, 1) == [(2, 4), (10, 12)]
+    assert tp_rank_spans(14, (4, 2, 1), 2, 1) == [(4, 8), (10, 12), (13, 14)]
 
 
 @given(

@@ -9,6 +9,15 @@ import torch
 _DROPOUT_RATES = ["hidden_dropout", "attention_dropout"]
 
 
+def default_hybrid_stack(config: Any) -> Any:
+    """The spec that `HybridModel` takes if it is given none."""
+    from megatron.core.models.hybrid import hybrid_layer_specs as specs
+
+    if not hasattr(specs, "with_norm_backend"):
+        return specs.hybrid_stack_spec
+    return specs.with_norm_backend(specs.hybrid_stack_spec, config.rmsnorm_impl)
+
+
 def run_in_own_fp8_context(layer: torch.nn.Module, **autocast: Any) -> None:
     from transformer_engine.pytorch import fp8_autocast
 

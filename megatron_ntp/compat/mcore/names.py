@@ -8,7 +8,7 @@ import torch
 from megatron.core.utils import unwrap_model
 
 _LAYER = re.compile(r"decoder\.layers\.(\d+)")
-_IN_ONE_CHUNK = ("embedding", "decoder.final_layernorm", "mtp", "output_layer")
+_IN_ONE_CHUNK = ("embedding", "decoder.final_", "mtp", "output_layer")
 
 
 def in_whole_model(model: Any, chunk: int, name: str) -> str:

@@ -36,7 +36,7 @@ OPTIONAL_PATCHES: patches.Table = {
         "_set_main_param_and_optimizer_states": "self"
     },
 }
-_MODEL = "megatron.core.models.gpt:GPTModel"
+_MODEL = "megatron.core.models.common.language_module.language_module:LanguageModule"
 # Module, or module:class -> its names. Many are first used in a recovery.
 NAMES = {
     "megatron.core.datasets.gpt_dataset": "GPTDataset GPTDatasetConfig MockGPTDataset",
@@ -60,6 +60,16 @@ NAMES = {
     "megatron.core.fp8_utils": "get_fp8_recipe",
     "megatron.core.models.backends": "WrappedTorchNorm",
     "megatron.core.models.gpt:GPTModel": "build_schedule_plan output_layer tp_group",
+    "megatron.core.models.hybrid.hybrid_model:HybridModel": "mtp_process output_layer tp_group",
+    "megatron.core.ssm.gated_delta_net:GatedDeltaNet": (
+        "A_log conv1d dt_bias in_proj in_proj_split_sections out_norm out_proj"
+    ),
+    "megatron.core.ssm.mamba_mixer:MambaMixer": (
+        "A_log D _ssm_training conv1d_bias conv1d_weight cp dt_bias in_proj norm out_proj rmsnorm"
+    ),
+    "megatron.core.ssm.mamba_context_parallel:MambaContextParallel": (
+        "A_log_cp1 D_cp1 conv1d_bias_cp1 conv1d_weight_cp1 dt_bias_cp1"
+    ),
     "megatron.core.num_microbatches_calculator": (
         "_GLOBAL_NUM_MICROBATCHES_CALCULATOR get_current_global_batch_size "
         "get_current_running_global_batch_size get_num_microbatches update_num_microbatches"
@@ -86,7 +96,8 @@ NAMES = {
     "megatron.core.pipeline_parallel": "get_forward_backward_func",
     "megatron.core.tensor_parallel": (
         "ColumnParallelLinear RowParallelLinear gather_from_sequence_parallel_region "
-        "get_cuda_rng_tracker"
+        "copy_to_tensor_model_parallel_region get_cuda_rng_tracker "
+        "reduce_from_tensor_model_parallel_region"
     ),
     "megatron.core.transformer.attention:SelfAttention": (
         "core_attention get_query_key_value_tensors hidden_size_per_attention_head k_layernorm "
@@ -124,6 +135,6 @@ patches.declare(PATCHES, OPTIONAL_PATCHES, {_MODEL: {"__new__": ""}})
 
 
 def let_models_choose_their_class() -> None:
-    """Scripts and builders import `GPTModel` itself, so it has to choose its own subclass."""
-    new_model = patches.dispatcher("GPTModel.__new__", object.__new__)
+    """Scripts and builders import the stock classes, so those have to choose their subclasses."""
+    new_model = patches.dispatcher("LanguageModule.__new__", object.__new__)
     lookup.find(_MODEL).__new__ = staticmethod(lambda cls, *args, **kwargs: new_model(cls))

@@ -82,7 +82,7 @@ OLDER_LOOP_PATCHES: patches.Table = {
 # Module, or module:class -> its names. Many are first used in a recovery.
 NAMES = {
     "megatron.training": "get_args get_timers",
-    "megatron.training.argument_utils": "gpt_config_from_args pretrain_cfg_container_from_args",
+    "megatron.training.argument_utils": "gpt_config_from_args hybrid_config_from_args pretrain_cfg_container_from_args",
     "megatron.training.arguments": "add_megatron_arguments parse_args",
     "megatron.training.async_utils": (
         "_async_calls_queue is_empty_async_queue maybe_finalize_async_save "
@@ -117,7 +117,8 @@ FLAGS = (
 # A Megatron that lacks one of these lacks its feature, which is then off.
 OPTIONAL_FLAGS = (
     "dataloader_inter_document_masking defer_embedding_wgrad_compute "
-    "distributed_timeout_seconds_after_init fim_data fp8 fp8_param_gather "
+    "distributed_timeout_seconds_after_init experimental_attention_variant fim_data fp8 "
+    "fp8_param_gather hybrid_layer_pattern hybrid_override_pattern mtp_hybrid_override_pattern "
     "iterations_to_skip log_straggler manual_gc manual_gc_interval mock_data mtp_num_layers "
     "multi_latent_attention no_save_optim non_persistent_ckpt_type pretrained_checkpoint sft "
     "step_batch_size_schedule te_rng_tracker tp_comm_overlap use_precision_aware_optimizer "

@@ -19,6 +19,7 @@ import torch
 from megatron.core import num_microbatches_calculator, parallel_state, utils
 from megatron.core.transformer.moe.moe_logging import destroy_moe_metrics_tracker
 from megatron.training import (
+    argument_utils,
     async_utils,
     checkpointing,
     get_args,
@@ -180,10 +181,8 @@ def register_config(cfg: PretrainConfigContainer) -> None:
     if global_vars._GLOBAL_RUN_CONFIG is None:
         global_vars.set_run_config(cfg)
     if not _PRETRAIN_STARTS_SERVICES and global_vars._GLOBAL_TIMERS is None:
-        from megatron.training.argument_utils import resolve_tokenizer_vocab_size
-
         global_vars.initialize_runtime_services(get_args(), training=True)
-        resolve_tokenizer_vocab_size(cfg, get_args().padded_vocab_size)
+        argument_utils.resolve_tokenizer_vocab_size(cfg, get_args().padded_vocab_size)
 
 
 def finalize(cfg: PretrainConfigContainer) -> None:
@@ -287,12 +286,20 @@ def assuming_te(version: str) -> Iterator[None]:
         yield
 
 
+def model_config(args: Namespace) -> Any:
+    """A hybrid's if the flags have a pattern of layers, and else a GPT's."""
+    if args.hybrid_layer_pattern:
+        return argument_utils.hybrid_config_from_args(args)
+    return argument_utils.gpt_config_from_args(args)
+
+
 def configs(args: Namespace, cfg: PretrainConfigContainer) -> dict[str, Any]:
     """All that holds the job's options, by name."""
     sections = {name: each for name, each in vars(cfg).items() if dataclasses.is_dataclass(each)}
     sections = {f"{name} options": each for name, each in sections.items() if name != "model"}
     # On 0.20, a script with its own model provider has no model config.
-    return {"args": args, "model options": cfg.model.transformer if cfg.model else args} | sections
+    models = {"model options": cfg.model.transformer, "builder options": cfg.model} if cfg.model else {}
+    return {"args": args, "model options": args} | models | sections
 
 
 def require_options(args: Namespace, cfg: PretrainConfigContainer) -> None:

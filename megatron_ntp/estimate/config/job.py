@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 from megatron_ntp.errors import UserError
-from megatron_ntp.estimate.config.layers import Stage, pipeline_chunks, stages_of
+from megatron_ntp.estimate.config.layers import EXPERTS, Stage, pipeline_chunks, stages_of
 from megatron_ntp.estimate.config.limits import check_sizes
 from megatron_ntp.estimate.config.model import Model, required
 from megatron_ntp.layout import split
@@ -67,6 +67,7 @@ def _check_parallelism(flags: Mapping[str, Any], model: Model, spec: JobSpec) ->
             f"{model.kv_heads} query groups and {model.ffn} FFN columns"
             + f" ({model.shared_ffn} in the shared expert)"
             * bool(model.shared_ffn)
+            + "".join(f", and a mixer's {mixer.groups} groups" for mixer in model.mixers)
         )
     if (min_tp := flags.get("ntp_min_tp_size") or 1) > tp:
         raise UserError(f"ntp-min-tp-size {min_tp} is above tensor-model-parallel-size {tp}")
@@ -101,9 +102,9 @@ def _state_bytes(flags: Mapping[str, Any]) -> int:
     return (2 if flags.get("bf16") and not flags.get("fp8_param_gather") else master) + sum(moments)
 
 
-def _least_depth(flags: Mapping[str, Any], pp: int) -> int:
+def _least_depth(flags: Mapping[str, Any], pp: int, predicts: int) -> int:
     """A script that was launched in one stage has never been tried in several."""
-    layout, predicts = flags.get("pipeline_model_parallel_layout"), flags.get("mtp_num_layers")
+    layout = flags.get("pipeline_model_parallel_layout")
     predicts_apart = predicts and layout and "m" not in str(layout).rpartition("|")[2]
     if pp == 1 or predicts_apart or flags.get("ntp_keep_stages"):
         return 0
@@ -113,9 +114,9 @@ def _least_depth(flags: Mapping[str, Any], pp: int) -> int:
 
 
 def _stages(model: Model, chunks: tuple[int, ...], pp: int) -> tuple[Stage, ...]:
-    """Multi-token prediction repeats the last layer, on the last stage."""
-    kinds = model.has_experts + model.has_experts[-1:] * model.mtp_layers
-    return stages_of((*chunks[:-1], chunks[-1] + model.mtp_layers), pp, kinds)
+    """Multi-token prediction is on the last stage."""
+    last = chunks[-1] + len(model.predicting)
+    return stages_of((*chunks[:-1], last), pp, model.kinds + model.predicting)
 
 
 def _check_world_size(spec: JobSpec, world_size: int, spares: int) -> None:
@@ -200,7 +201,7 @@ class Job:
             model=model,
             dispatcher=flags.get("moe_token_dispatcher_type") or "allgather",
             chunks=chunks,
-            least_depth=_least_depth(flags, pp),
+            least_depth=_least_depth(flags, pp, model.mtp_layers),
             stages=_stages(model, chunks, pp),
             virtual_stages=virtual,
             granularity=Granularity.of(pp, virtual > 1, _group_size(flags)),
@@ -356,9 +357,9 @@ class Job:
     def parameters(self, team: TeamShape, stage: int) -> HeldParameters:
         model, layers, experts = self.model, self.stages[stage], self.expert_share(team)
         return HeldParameters(
-            model.layer_parameters(team.degree, layers.dense_layers, layers.expert_layers)
+            model.layer_parameters(team.degree, layers)
             + self.table_parameters(team, stage),
-            layers.expert_layers * experts.experts * model.mlp_parameters(experts.columns),
+            layers.blocks(EXPERTS) * experts.experts * model.expert_parameters(experts.columns),
         )
 
     def copies(self, team: TeamShape) -> tuple[int, float]:

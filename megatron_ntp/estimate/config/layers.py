@@ -1,8 +1,13 @@
-"""Which layers have experts, and which pipeline stage holds each."""
+"""What each layer is made of, and which pipeline stage holds it.
+
+A layer's *kind* is its blocks, in the letters of `--hybrid-layer-pattern`. A hybrid's layer has
+one block, and a GPT's two.
+"""
 
 import ast
 import re
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from functools import cache
 from math import prod
 from typing import Any, NamedTuple
@@ -13,13 +18,24 @@ from megatron_ntp.estimate.config.limits import at_most
 _LONGEST_PATTERN = 10_000
 
 
+ATTENTION, MAMBA, DELTA_NET, MLP, EXPERTS = "*MG-E"
+_LATENT_ATTENTION = "+"
+
+
 class Stage(NamedTuple):
-    layers: int
-    expert_layers: int
+    kinds: tuple[tuple[str, int], ...]
+    """Each with its number of layers."""
+
+    @classmethod
+    def of(cls, kinds: Iterable[str]) -> "Stage":
+        return cls(tuple(sorted(Counter(kinds).items())))
 
     @property
-    def dense_layers(self) -> int:
-        return self.layers - self.expert_layers
+    def layers(self) -> int:
+        return sum(count for _, count in self.kinds)
+
+    def blocks(self, block: str) -> int:
+        return sum(count for kind, count in self.kinds if block in kind)
 
 
 def _evaluate(node: ast.expr) -> Any:
@@ -39,7 +55,7 @@ def _evaluate(node: ast.expr) -> Any:
 
 
 @cache
-def read_frequency(text: str) -> int | list[int]:
+def read_frequency(text: str, flag: str = "moe-layer-freq") -> int | list[int]:
     """A value of `--moe-layer-freq`."""
     try:
         value = _evaluate(ast.parse(text, mode="eval").body)
@@ -48,11 +64,11 @@ def read_frequency(text: str) -> int | list[int]:
     except (SyntaxError, TypeError, ValueError, RecursionError, MemoryError):
         pass
     raise UserError(
-        f"moe-layer-freq must be a positive number or a pattern like ([0]*3+[1]*58), not {text!r}"
+        f"{flag} must be a positive number or a pattern like ([0]*3+[1]*58), not {text!r}"
     )
 
 
-def expert_layers(flags: Mapping[str, Any], layers: int) -> tuple[bool, ...]:
+def _have_experts(flags: Mapping[str, Any], layers: int) -> tuple[bool, ...]:
     if not flags.get("num_experts"):
         return (False,) * layers
     frequency = read_frequency(str(flags.get("moe_layer_freq", 1)))
@@ -61,6 +77,55 @@ def expert_layers(flags: Mapping[str, Any], layers: int) -> tuple[bool, ...]:
     if len(frequency) != layers:
         raise UserError(f"moe-layer-freq covers {len(frequency)} layers, but there are {layers}")
     return tuple(map(bool, frequency))
+
+
+def _have_delta_nets(flags: Mapping[str, Any], layers: int) -> list[bool]:
+    """`--linear-attention-freq N` gives every Nth layer attention; in a pattern, 0 does."""
+    if flags.get("experimental_attention_variant") not in ("gated_delta_net", "gdn"):
+        return [False] * layers
+    if not flags.get("linear_attention_freq"):
+        raise UserError("linear-attention-freq is not set")
+    frequency = read_frequency(str(flags["linear_attention_freq"]), "linear-attention-freq")
+    if isinstance(frequency, int):
+        return [(layer + 1) % frequency != 0 for layer in range(layers)]
+    if len(frequency) != layers:
+        raise UserError(
+            f"linear-attention-freq covers {len(frequency)} layers, but there are {layers}"
+        )
+    return [*map(bool, frequency)]
+
+
+def hybrid_pattern(flags: Mapping[str, Any]) -> str:
+    """`|` ends a chunk, and `/` begins a further prediction. Empty for a GPT."""
+    pattern = str(flags.get("hybrid_layer_pattern") or flags.get("hybrid_override_pattern") or "")
+    if (old := flags.get("mtp_hybrid_override_pattern")) and pattern and "/" not in pattern:
+        pattern += f"/{old}" * (flags.get("mtp_num_layers") or 0)
+    at_most("the length of hybrid-layer-pattern", len(pattern), 1024)
+    if stray := set(pattern) - set("*+MG-E|/"):
+        raise UserError(f"hybrid-layer-pattern has {min(stray)!r}, a layer that NTP does not know")
+    if pattern and not pattern.partition("/")[0].strip("|"):
+        raise UserError("hybrid-layer-pattern has no layers")
+    if EXPERTS in pattern and not flags.get("num_experts"):
+        raise UserError("hybrid-layer-pattern has experts, but num-experts is not set")
+    return pattern
+
+
+def has_latent_attention(flags: Mapping[str, Any]) -> bool:
+    return bool(flags.get("multi_latent_attention")) or _LATENT_ATTENTION in hybrid_pattern(flags)
+
+
+def kinds_of_layers(flags: Mapping[str, Any]) -> list[tuple[str, ...]]:
+    """The decoder's, and then each further prediction's."""
+    if pattern := hybrid_pattern(flags).replace(_LATENT_ATTENTION, ATTENTION):
+        return [tuple(part) for part in pattern.replace("|", "").split("/") if part]
+    if not (layers := flags.get("num_layers")):
+        raise UserError("num-layers is not set")
+    pairs = zip(_have_delta_nets(flags, layers), _have_experts(flags, layers), strict=True)
+    kinds = tuple(
+        (DELTA_NET if is_linear else ATTENTION) + (EXPERTS if is_sparse else MLP)
+        for is_linear, is_sparse in pairs
+    )
+    return [kinds, *[kinds[-1:]] * (flags.get("mtp_num_layers") or 0)]
 
 
 def attended_share(flags: Mapping[str, Any], layers: int, sequence: int) -> float:
@@ -113,6 +178,12 @@ def pipeline_chunks(flags: Mapping[str, Any], layers: int, pp: int) -> tuple[int
     """The size of each run of layers, in the model's order. Stage `i % pp` holds run `i`."""
     if layout := flags.get("pipeline_model_parallel_layout"):
         return tuple(_laid_out(str(layout), layers, pp))
+    if len(segments := hybrid_pattern(flags).partition("/")[0].split("|")) > 1:
+        if len(segments) % pp:
+            raise UserError(
+                f"hybrid-layer-pattern has {len(segments)} chunks, but needs a multiple of {pp}"
+            )
+        return tuple(map(len, segments))
     first = flags.get("decoder_first_pipeline_num_layers") or 0
     last = flags.get("decoder_last_pipeline_num_layers") or 0
     embedding = bool(flags.get("account_for_embedding_in_pipeline_split"))
@@ -134,10 +205,10 @@ def pipeline_chunks(flags: Mapping[str, Any], layers: int, pp: int) -> tuple[int
 
 
 @cache
-def stages_of(chunks: tuple[int, ...], pp: int, has_experts: tuple[bool, ...]) -> tuple[Stage, ...]:
-    held: list[list[bool]] = [[] for _ in range(pp)]
+def stages_of(chunks: tuple[int, ...], pp: int, kinds: tuple[str, ...]) -> tuple[Stage, ...]:
+    held: list[list[str]] = [[] for _ in range(pp)]
     start = 0
     for index, size in enumerate(chunks):
-        held[index % pp] += has_experts[start : start + size]
+        held[index % pp] += kinds[start : start + size]
         start += size
-    return tuple(Stage(len(layers), sum(layers)) for layers in held)
+    return tuple(map(Stage.of, held))

@@ -14,7 +14,7 @@ _MOST = {
     "padded_vocab_size": 2**24,
     **dict.fromkeys(["hidden_size", "ffn_hidden_size", "moe_ffn_hidden_size"], 2**20),
     **dict.fromkeys(["num_layers", "mtp_num_layers"], 1024),
-    **dict.fromkeys(["num_attention_heads", "num_query_groups"], 4096),
+    **dict.fromkeys(["num_attention_heads", "num_query_groups", "mamba_num_heads"], 4096),
     **dict.fromkeys(["tensor_model_parallel_size", "pipeline_model_parallel_size"], 1024),
     "num_experts": 2**16,
 }

@@ -6,8 +6,10 @@ from functools import cache
 from typing import Any, NamedTuple, Self
 
 from megatron_ntp.errors import UserError
-from megatron_ntp.estimate.config.layers import attended_share, expert_layers
+from megatron_ntp.estimate.config import layers as blocks
+from megatron_ntp.estimate.config.layers import Stage
 from megatron_ntp.estimate.config.limits import check_sizes
+from megatron_ntp.estimate.config.mixers import Mixer, mixers_in, widest_share
 from megatron_ntp.layout import split
 
 # For a job whose vocabulary is known only once its tokenizer loads: GPT-2's, padded.
@@ -66,7 +68,7 @@ def required(flags: Mapping[str, Any], name: str) -> int:
 
 
 def _attention(flags: Mapping[str, Any], hidden: int, heads: int) -> dict[str, Any]:
-    if flags.get("multi_latent_attention"):
+    if blocks.has_latent_attention(flags):
         if flags.get("group_query_attention"):
             raise UserError("multi-latent-attention excludes group-query-attention")
         rotary = flags.get("qk_pos_emb_head_dim", 64)
@@ -87,8 +89,11 @@ def _attention(flags: Mapping[str, Any], hidden: int, heads: int) -> dict[str, A
 
 @dataclass(frozen=True, kw_only=True)
 class Model:
-    has_experts: tuple[bool, ...]
-    """For each layer."""
+    kinds: tuple[str, ...]
+    """Of each layer, as `layers` has them."""
+    predicting: tuple[str, ...]
+    """Those of all further predictions' layers."""
+    mixers: tuple[Mixer, ...]
     hidden: int
     heads: int
     kv_heads: int
@@ -103,6 +108,8 @@ class Model:
     """0 in a dense model."""
     active_experts: int
     expert_ffn: int
+    expert_width: int
+    """Of their inputs, which for latent experts is less than `hidden`."""
     shared_ffn: int
     sequence: int
     hidden_dropout: bool
@@ -122,7 +129,8 @@ class Model:
     def from_flags(cls, flags: Mapping[str, Any]) -> Self:
         check_sizes(flags)
         hidden, heads = required(flags, "hidden_size"), required(flags, "num_attention_heads")
-        layers = required(flags, "num_layers")
+        kinds, *predictions = blocks.kinds_of_layers(flags)
+        predicting, length = sum(predictions, ()), required(flags, "seq_length")
         swiglu = bool(flags.get("swiglu"))
         ffn = flags.get("ffn_hidden_size") or (hidden * 8 // 3 // 64 * 64 if swiglu else 4 * hidden)
         experts = flags.get("num_experts") or 0
@@ -137,7 +145,9 @@ class Model:
             flags.get("fp16") or flags.get("grad_reduce_in_bf16")
         )
         return cls(
-            has_experts=expert_layers(flags, layers),
+            kinds=kinds,
+            predicting=predicting,
+            mixers=mixers_in("".join(kinds + predicting), flags, hidden),
             hidden=hidden,
             heads=heads,
             **_attention(flags, hidden, heads),
@@ -148,15 +158,16 @@ class Model:
             experts=experts,
             active_experts=active,
             expert_ffn=experts and (flags.get("moe_ffn_hidden_size") or ffn),
+            expert_width=flags.get("moe_latent_size") or hidden,
             shared_ffn=experts and (flags.get("moe_shared_expert_intermediate_size") or 0),
-            sequence=required(flags, "seq_length"),
+            sequence=length,
             hidden_dropout=flags.get("hidden_dropout", 0.1) > 0,
             attention_dropout=flags.get("attention_dropout", 0.1) > 0,
             fused_attention=half and not unfused,
             flash_attention=backend == "flash",
-            attended=attended_share(flags, layers, required(flags, "seq_length")),
+            attended=blocks.attended_share(flags, len(kinds), length),
             gates_attention=bool(flags.get("attention_output_gate")),
-            mtp_layers=flags.get("mtp_num_layers") or 0,
+            mtp_layers=len(predictions),
             value_bytes=2 if half else 4,
             gradient_bytes=4 if wide_gradients else 2,
             fp8=bool(flags.get("fp8") or flags.get("fp8_format")),
@@ -165,7 +176,7 @@ class Model:
 
     @property
     def layers(self) -> int:
-        return len(self.has_experts)
+        return len(self.kinds)
 
     def share(self, degree: int) -> RankShare:
         whole = RankShare(self.heads, self.kv_heads, self.ffn, self.shared_ffn, self.vocab)
@@ -174,13 +185,18 @@ class Model:
     def divides_by(self, degree: int) -> bool:
         """Whether stock Megatron can run the model at this TP degree."""
         groups_fit = self.kv_heads % degree == 0 or degree % self.kv_heads == 0
-        return groups_fit and not any(n % degree for n in (self.heads, self.ffn, self.shared_ffn))
+        sizes = self.heads, self.ffn, self.shared_ffn, *(mixer.groups for mixer in self.mixers)
+        return groups_fit and not any(size % degree for size in sizes)
+
+    def mixer(self, block: str, degree: int) -> Mixer:
+        is_delta_net = block == blocks.DELTA_NET
+        return widest_share(next(m for m in self.mixers if m.is_delta_net == is_delta_net), degree)
 
     def head_width(self, heads: int) -> int:
         """Of keys and values together; or of queries and attention's output."""
         return heads * (self.key_size + self.value_size)
 
-    def attention_matrices(self, degree: int) -> list[Matrix]:
+    def _attention_matrices(self, degree: int) -> list[Matrix]:
         share = self.share(degree)
         queries = share.heads * self.key_size * (1 + self.gates_attention)
         output = Matrix(share.heads * self.value_size, self.hidden)
@@ -194,23 +210,42 @@ class Model:
             output,
         ]
 
-    def mlp_parameters(self, columns: float) -> float:
-        return (2 + self.gated) * columns * self.hidden
+    def matrices(self, block: str, degree: int) -> list[Matrix]:
+        """Beside any MLPs."""
+        if block == blocks.ATTENTION:
+            return self._attention_matrices(degree)
+        if block in (blocks.MAMBA, blocks.DELTA_NET):
+            mixer = self.mixer(block, degree)
+            return [Matrix(self.hidden, mixer.projected), Matrix(mixer.inner, self.hidden)]
+        if block == blocks.EXPERTS and self.expert_width != self.hidden:
+            down = Matrix(self.hidden, self.expert_width, replicated=True)
+            return [down, Matrix(self.expert_width, self.hidden, replicated=True)]
+        return []
 
-    def layer_parameters(self, degree: int, dense_layers: int, expert_layers: int) -> float:
+    def expert_parameters(self, columns: float) -> float:
+        return (2 + self.gated) * columns * self.expert_width
+
+    def _block_parameters(self, block: str, degree: int) -> int:
+        share, router = self.share(degree), self.experts * (block == blocks.EXPERTS)
+        columns = {blocks.MLP: share.ffn, blocks.EXPERTS: share.shared_ffn}.get(block, 0)
+        beside = sum(each.inputs * each.outputs for each in self.matrices(block, degree))
+        return beside + ((2 + self.gated) * columns + router) * self.hidden
+
+    def layer_parameters(self, degree: int, stage: Stage) -> float:
         """What one rank holds of these layers, routed experts aside."""
-        share = self.share(degree)
-        attention = sum(m.inputs * m.outputs for m in self.attention_matrices(degree))
-        router = self.experts * self.hidden
-        return dense_layers * (attention + self.mlp_parameters(share.ffn)) + expert_layers * (
-            attention + router + self.mlp_parameters(share.shared_ffn)
+        return sum(
+            count * self._block_parameters(block, degree)
+            for kind, count in stage.kinds
+            for block in kind
         )
 
     def weights(self, experts: int, degree: int = 1) -> float:
         """A rank's share of all layers, counting this many routed experts in each."""
-        sparse = sum(self.has_experts)
-        routed = sparse * experts * self.mlp_parameters(self.expert_ffn / degree)
-        return self.layer_parameters(degree, self.layers - sparse, sparse) + routed
+        whole = Stage.of(self.kinds)
+        routed = whole.blocks(blocks.EXPERTS) * experts
+        return self.layer_parameters(degree, whole) + routed * self.expert_parameters(
+            self.expert_ffn / degree
+        )
 
     @property
     def parameters(self) -> int:

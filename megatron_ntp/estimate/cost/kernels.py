@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from megatron_ntp.estimate.config.hardware import Hardware
+from megatron_ntp.estimate.config.mixers import Mixer
 from megatron_ntp.estimate.config.model import Model
 
 # The same for every GPU and model.
@@ -73,17 +74,29 @@ class Kernels:
         casts = [self.stream(4 * rows * width) for width in (inputs, outputs)]
         return Passes(forward + casts[0], 2 * forward + accumulate + casts[1])
 
-    def mlp(self, columns: int, rows: float) -> Passes:
+    def mlp(self, width: int, columns: int, rows: float) -> Passes:
         model = self.model
         inner = model.value_bytes * rows * columns
         return total(
-            self.linear(model.hidden, (1 + model.gated) * columns, rows, model.fp8),
+            self.linear(width, (1 + model.gated) * columns, rows, model.fp8),
             Passes(
                 self.stream((2 + model.gated) * inner, 0),
                 self.stream((3 + 2 * model.gated) * inner, 0),
             ),
-            self.linear(columns, model.hidden, rows, model.fp8),
+            self.linear(columns, width, rows, model.fp8),
         )
+
+    def mixer(self, mixer: Mixer, tokens: int) -> Passes:
+        """Its convolution, its scan by chunks and its gated norm. Backward computes states anew."""
+        state = mixer.heads * mixer.state_size * mixer.head_size
+        # Products of a chunk's tokens with each other. The delta rule also solves for its writes.
+        pairs = (mixer.heads * 3 if mixer.is_delta_net else mixer.groups) * mixer.state_size
+        pairs += mixer.inner * (1 + mixer.is_delta_net)
+        flops = 2 * tokens * (mixer.chunk * pairs + (2 + mixer.is_delta_net) * state)
+        values = 2 * mixer.projected + 4 * mixer.convolved + 6 * mixer.inner
+        traffic = tokens * (self.model.value_bytes * values + 4 * 4 * state / mixer.chunk)
+        forward = self.multiply(flops) + self.stream(traffic, 10)
+        return Passes(forward, 3 * forward)
 
     def attention(self, scores: int) -> Passes:
         model, hardware = self.model, self.hardware

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from megatron_ntp.estimate.config.job import Job, TeamShape
+from megatron_ntp.estimate.config.layers import ATTENTION, EXPERTS, MLP
 from megatron_ntp.layout.staging import HEALTHY_STAGING_BYTES
 from megatron_ntp.units import GIB
 
@@ -11,47 +12,49 @@ DEGRADED_STAGING_BYTES = GIB // 2
 MIRROR_COPIES = 4  # Two snapshots of the rank's own shard, and two of its buddy's.
 
 
-def _layer_bytes(job: Job, team: TeamShape, sparse: bool) -> float:
-    """What one layer, with or without experts, keeps of one microbatch for backward."""
+def _block_bytes(job: Job, team: TeamShape, block: str) -> float:
+    """What one block of a layer keeps of one microbatch for backward."""
     model, share, size = job.model, job.model.share(team.degree), job.model.value_bytes
     operand = 1 if model.fp8 else size  # A GEMM keeps its input as it used it.
 
     def kept(*modules: str) -> bool:
         return job.recomputed_modules.isdisjoint(modules)
 
-    # Inputs of two norms and two blocks, and two dropout masks; latents before and after a norm.
-    own = (2 * size + 2 * operand * kept("layernorm") + 2 * model.hidden_dropout) * model.hidden
-    own += (size + operand) * sum(model.latents or ())
-    # KV heads are repeated inside the part that selective recomputation runs again.
-    kv_heads = share.attended_kv_heads if kept("core_attn") else share.kv_heads
-    inputs = share.heads * model.key_size + model.head_width(kv_heads)
-    inputs *= not model.latents or kept("mla_up_proj")
-    per_token = size * inputs + (size + model.fp8) * share.heads * model.value_size
-    columns = (
-        share.shared_ffn * kept("moe", "shared_experts") if sparse else share.ffn * kept("mlp")
-    )
-    per_token += (size * (1 + model.gated) + operand) * columns
-    if not model.fused_attention and kept("core_attn"):
-        per_token += (size + (1 + size) * model.attention_dropout) * share.heads * model.sequence
-    total = own * job.own_tokens(team.degree) + per_token * job.tokens(team.degree)
-    if sparse and kept("moe"):
-        routed = job.expert_share(team)
-        per_column = size * (1 + model.gated) + operand * kept("moe_act")
-        total += (
-            routed.experts * routed.rows * (operand * model.hidden + per_column * routed.columns)
-        )
-    return total
+    # The inputs of its norm and its own, and a dropout mask.
+    own, routed = (size + operand * kept("layernorm") + model.hidden_dropout) * model.hidden, 0.0
+    if block == ATTENTION:
+        own += (size + operand) * sum(model.latents or ())  # before and after a norm
+        # KV heads are repeated inside the part that selective recomputation runs again.
+        kv_heads = share.attended_kv_heads if kept("core_attn") else share.kv_heads
+        inputs = share.heads * model.key_size + model.head_width(kv_heads)
+        inputs *= not model.latents or kept("mla_up_proj")
+        split = size * inputs + (size + model.fp8) * share.heads * model.value_size
+        if not model.fused_attention and kept("core_attn"):
+            split += (size + (1 + size) * model.attention_dropout) * share.heads * model.sequence
+    elif block == MLP:
+        split = (size * (1 + model.gated) + operand) * share.ffn * kept("mlp")
+    elif block == EXPERTS:
+        columns = share.shared_ffn * kept("moe", "shared_experts")
+        split, experts = (size * (1 + model.gated) + operand) * columns, job.expert_share(team)
+        inner = (size * (1 + model.gated) + operand * kept("moe_act")) * experts.columns
+        routed = experts.experts * experts.rows * (operand * model.expert_width + inner) * kept("moe")
+    else:
+        mixer = model.mixer(block, team.degree)
+        split = size * (mixer.projected + 2 * mixer.inner) + operand * mixer.inner
+        if mixer.is_delta_net:  # whose kernels are not fused, and have a key for each value head
+            split += size * (mixer.convolved + 2 * mixer.heads * mixer.state_size)
+            split *= kept("gdn")
+    return own * job.own_tokens(team.degree) + split * job.tokens(team.degree) + routed
 
 
 def activation_bytes(job: Job, team: TeamShape, stage: int = 0) -> float:
-    """The peak of the transformer layers' activations on a rank of `stage`."""
+    """The peak of the layers' activations on a rank of `stage`."""
     chunks, layers = job.virtual_stages, job.stages[stage]
     ahead, group = job.pp - 1 - stage, job.granularity.group
     in_flight = ahead + 1 if chunks == 1 else (2 * ahead + (chunks - 1) * group + 1) / chunks
     kinds = [
-        (count, _layer_bytes(job, team, sparse))
-        for sparse, count in ((False, layers.dense_layers), (True, layers.expert_layers))
-        if count
+        (count, sum(_block_bytes(job, team, block) for block in kind))
+        for kind, count in layers.kinds
     ]
     recomputed = job.recomputed_share(layers)
     layer_input = job.model.value_bytes * job.model.hidden * job.own_tokens(team.degree)

@@ -1,11 +1,11 @@
 """The time of a training step, from the kernels and transfers of a team's busiest rank."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cache, cached_property
 
 from megatron_ntp.estimate.config.hardware import Hardware
 from megatron_ntp.estimate.config.job import Job, TeamShape
-from megatron_ntp.estimate.config.layers import Stage
+from megatron_ntp.estimate.config.layers import ATTENTION, DELTA_NET, EXPERTS, MLP, Stage
 from megatron_ntp.estimate.cost import kernels
 from megatron_ntp.estimate.cost.kernels import (
     HOP_SECONDS,
@@ -28,7 +28,9 @@ class Timing:
         self._gpu, self._share = Kernels(hardware, job.model), job.model.share(team.degree)
         self._tokens, self._own_tokens = job.tokens(team.degree), job.own_tokens(team.degree)
         self._token_bytes = job.model.hidden * job.model.value_bytes
+        self._expert_bytes = job.model.expert_width * job.model.value_bytes
         self._tp_ring = self._gpu.ring(self._tokens * self._token_bytes, team.degree)
+        self._layer = cache(self._time_layer)
 
     @cached_property
     def _core_attention(self) -> Passes:
@@ -74,37 +76,55 @@ class Timing:
             backward += felt(gather + ring, products.backward, kernels.OVERLAP_COST)
         return total(products, Passes(forward, backward))
 
+    def _projections(self, block: str) -> Passes:
+        return total(
+            _NOTHING,
+            *(
+                self._gpu.linear(*sides, self._own_tokens if whole else self._tokens, self._model.fp8)
+                for *sides, whole in self._model.matrices(block, self._team.degree)
+            ),
+        )
+
     @cached_property
-    def _common(self) -> Passes:
-        """What every layer has: attention, norms and residuals."""
+    def _residual(self) -> Passes:
+        """A block's norm, dropout and sum."""
+        values = self._own_tokens * self._model.hidden
+        size, masks = self._model.value_bytes * values, self._model.hidden_dropout * values
+        return Passes(self._gpu.stream(5 * size + masks, 3), self._gpu.stream(10 * size + masks, 5))
+
+    @cached_property
+    def _attention(self) -> Passes:
         model, gpu, share = self._model, self._gpu, self._share
-        projections = (
-            gpu.linear(inputs, outputs, self._own_tokens if whole else self._tokens, model.fp8)
-            for inputs, outputs, whole in model.attention_matrices(self._team.degree)
-        )
-        residual = self._own_tokens * model.hidden
-        size, masks = model.value_bytes, 2 * model.hidden_dropout * residual
         # RoPE, or the copies into and out of the attention kernels' layout.
-        heads = self._tokens * model.head_width(share.heads + share.kv_heads)
-        elementwise = Passes(
-            gpu.stream(size * (10 * residual + heads) + masks, 7),
-            gpu.stream(size * (20 * residual + heads) + masks, 12),
-        )
+        heads = model.value_bytes * self._tokens * model.head_width(share.heads + share.kv_heads)
+        copies = Passes(gpu.stream(heads, 1), gpu.stream(heads, 2))
         again = Passes(0, self._core_attention.forward * self._recomputes("core_attn"))
-        block = self._split_block(total(*projections))
-        return total(block, self._core_attention, elementwise, again)
+        return total(
+            self._split_block(self._projections(ATTENTION)), self._core_attention, copies, again
+        )
+
+    def _mixer(self, block: str) -> Passes:
+        """Under context parallelism, the peers trade their tokens for heads, and back."""
+        job, degree = self._job, self._team.degree
+        mixer, size = self._model.mixer(block, degree), self._model.value_bytes * self._tokens
+        trades = self._gpu.all_to_all(size * (mixer.projected + mixer.inner), job.cp, job.tp)
+        # The norm of a group that straddles ranks sums its squares, twice round a ring.
+        straddles = not mixer.is_delta_net and self._model.mixer(block, 1).groups % degree
+        trades += 2 * self._gpu.ring(4 * self._tokens * mixer.groups, degree) * bool(straddles)
+        scan = self._gpu.mixer(mixer, self._tokens)
+        return total(self._split_block(self._projections(block)), scan, Passes(trades, trades))
 
     def _recomputes(self, module: str) -> bool:
         return module in self._job.recomputed_modules
 
     def _mlp(self, columns: int) -> Passes:
-        return self._split_block(self._gpu.mlp(columns, self._tokens))
+        return self._split_block(self._gpu.mlp(self._model.hidden, columns, self._tokens))
 
     def _dispatch_seconds(self) -> float:
         """One way."""
         model, gpu, share = self._model, self._gpu, self._job.expert_share(self._team)
-        own = self._own_tokens * self._token_bytes
-        received, ranks = share.experts * share.rows * self._token_bytes, share.ep * share.tp
+        own = self._own_tokens * self._expert_bytes
+        received, ranks = share.experts * share.rows * self._expert_bytes, share.ep * share.tp
         dispatcher = self._job.dispatcher
         if dispatcher == "allgather":
             return gpu.ring(own * ranks, ranks)
@@ -116,45 +136,47 @@ class Timing:
     def _routed_experts(self) -> Passes:
         job, model, gpu = self._job, self._model, self._gpu
         share = job.expert_share(self._team)
-        sent = self._own_tokens * model.active_experts * self._token_bytes
-        received = share.experts * share.rows * self._token_bytes
+        sent = self._own_tokens * model.active_experts * self._expert_bytes
+        received = share.experts * share.rows * self._expert_bytes
         # Tokens are sorted before they leave, and again where a rank has several experts.
         sorting = 2 * gpu.stream(2 * sent + 2 * received * (share.experts > 1), 2)
         waits = self._on_cpu(share.experts * kernels.EXPERT_SECONDS)
         work = total(
             gpu.linear(model.hidden, model.experts, self._own_tokens, False),
             Passes(sorting, sorting),
-            gpu.mlp(share.columns, share.rows).times(share.experts),
+            self._projections(EXPERTS),
+            gpu.mlp(model.expert_width, share.columns, share.rows).times(share.experts),
             waits,
         )
         exchanges = 4 * self._dispatch_seconds()
         if job.overlap_experts:
-            exchanges = felt(exchanges, sum(work) + sum(self._common), kernels.OVERLAP_COST)
+            beside = sum(total(work, self._attention, self._residual.times(2)))
+            exchanges = felt(exchanges, beside, kernels.OVERLAP_COST)
         return total(work, Passes(exchanges / 2, exchanges / 2))
 
     def _on_cpu(self, seconds: float) -> Passes:
         share = kernels.GRAPHED_SHARE if self._job.has_graphs else 1
         return Passes(seconds, seconds).times(share / 2)
 
-    def _layer(self, mlp: Passes, module: str) -> Passes:
+    def _block(self, block: str) -> Passes:
+        if block == ATTENTION:
+            return self._attention
+        if block == MLP:
+            work, module = self._mlp(self._share.ffn), "mlp"
+        elif block == EXPERTS:
+            shared = self._mlp(self._share.shared_ffn) if self._share.shared_ffn else _NOTHING
+            work, module = total(shared, self._routed_experts()), "moe"
+        else:
+            work, module = self._mixer(block), "gdn" if block == DELTA_NET else ""
+        return total(work, Passes(0, work.forward * self._recomputes(module)))
+
+    def _time_layer(self, kind: str) -> Passes:
         """A GPU with little to do in a layer waits for its kernels to be queued."""
-        work = total(self._common, mlp, Passes(0, mlp.forward * self._recomputes(module)))
-        return Passes(*map(max, work, self._on_cpu(kernels.LAUNCH_SECONDS)))
-
-    @cached_property
-    def _dense_layer(self) -> Passes:
-        return self._layer(self._mlp(self._share.ffn), "mlp")
-
-    @cached_property
-    def _expert_layer(self) -> Passes:
-        shared = self._mlp(self._share.shared_ffn) if self._share.shared_ffn else _NOTHING
-        return self._layer(total(shared, self._routed_experts()), "moe")
+        work = total(*map(self._block, kind), self._residual.times(len(kind)))
+        return Passes(*map(max, work, self._on_cpu(kernels.LAUNCH_SECONDS * len(kind) / 2)))
 
     def _layers(self, stage: Stage) -> Passes:
-        dense = self._dense_layer.times(stage.dense_layers)
-        if not stage.expert_layers:
-            return dense
-        return total(dense, self._expert_layer.times(stage.expert_layers))
+        return total(_NOTHING, *(self._layer(kind).times(count) for kind, count in stage.kinds))
 
     def _output_seconds(self) -> float:
         gpu, tokens, vocab = self._gpu, self._tokens, self._share.vocab
@@ -166,8 +188,9 @@ class Timing:
     def head_in_layers(self) -> float:
         """What the last stage has beside its layers: the loss, and any further predictions."""
         model = self._model
-        layer = sum(self._expert_layer if model.has_experts[-1] else self._dense_layer)
-        return model.mtp_layers + (1 + model.mtp_layers) * self._output_seconds() / layer
+        layer = sum(self._layers(Stage.of(model.kinds))) / model.layers
+        predictions = sum(self._layers(Stage.of(model.predicting)))
+        return (predictions + (1 + model.mtp_layers) * self._output_seconds()) / layer
 
     def _own_link_seconds(self, size: float) -> float:
         """Over one rank's own network card, to a peer in another stage or team."""
@@ -251,8 +274,9 @@ class Timing:
         model, gpu, degree = self._model, self._gpu, self._team.degree
         latents = model.latents
         cached = latents.key_value + latents.rotary if latents else 0
-        cache = model.layers * model.sequence * (cached or model.head_width(self._share.kv_heads))
-        read = model.value_bytes * (model.weights(model.active_experts, degree) + cache)
+        cached = model.sequence * (cached or model.head_width(self._share.kv_heads))
+        cached *= Stage.of(model.kinds).blocks(ATTENTION)
+        read = model.value_bytes * (model.weights(model.active_experts, degree) + cached)
         return (
             gpu.stream(read + self._share.vocab * self._token_bytes, 10 * model.layers + 1)
             + 4 * model.layers * gpu.ring(self._token_bytes, degree)

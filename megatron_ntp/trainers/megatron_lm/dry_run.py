@@ -88,7 +88,7 @@ def validated_flags(
             megatron_arguments.validate_args(args, defaults)
         without_te = _without_te(args)
         with rejections():
-            model = argument_utils.gpt_config_from_args(without_te)
+            model = release.model_config(without_te)
             release.finalize(argument_utils.pretrain_cfg_container_from_args(without_te, model))
     if notice := offers.untested_notice():
         say(notice)

@@ -30,6 +30,9 @@ WITHOUT_TE = {
 }
 _NEEDING_TE = {
     "--fp8-format": "fp8",
+    "--experimental-attention-variant": "experimental_attention_variant",
+    "--hybrid-layer-pattern": "hybrid_layer_pattern",
+    "--moe-latent-size": "moe_latent_size",
     "--mtp-num-layers": "mtp_num_layers",
     "--tp-comm-overlap": "tp_comm_overlap",
     "--use-precision-aware-optimizer": "use_precision_aware_optimizer",

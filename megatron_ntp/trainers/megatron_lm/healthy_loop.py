@@ -15,7 +15,7 @@ from megatron_ntp.compat.patches import handles
 from megatron_ntp.engine.generation import Generation
 from megatron_ntp.engine.trainer import LoopState
 from megatron_ntp.layout import experts
-from megatron_ntp.model.gpt import config_at_degree
+from megatron_ntp.model.language_model import config_at_degree
 from megatron_ntp.trainers.megatron_lm import checkpoints
 from megatron_ntp.trainers.megatron_lm.log_state import LogState
 from megatron_ntp.trainers.megatron_lm.loop import Launch, MegatronLoop

@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from collections.abc import Iterable
+from itertools import islice
 from typing import Any
 
 from megatron.core.transformer.pipeline_parallel_layer_layout import PipelineParallelLayerLayout
@@ -29,14 +30,24 @@ _NOT_INTERLEAVED = {
 _IN_ONE_STAGE = {_LAYOUT: None, "defer_embedding_wgrad_compute": False, "wgrad_deferral_limit": 0}
 
 
+def _layers_in_chunks(build: Build, args: Namespace) -> dict[str, str]:
+    if not args.hybrid_layer_pattern:
+        layers = "|".join("t" * size for size in build.chunks)
+        return {_LAYOUT: f"E{layers}{'m' * (args.mtp_num_layers or 0)}L"}
+    decoder, *predictions = args.hybrid_layer_pattern.split("/")
+    kinds = iter(decoder.replace("|", ""))
+    layers = "|".join("".join(islice(kinds, size)) for size in build.chunks)
+    return {"hybrid_layer_pattern": "/".join([layers, *predictions])}
+
+
 def _cut(build: Build, args: Namespace) -> dict[str, Any]:
-    layers, virtual = "|".join("t" * size for size in build.chunks), build.virtual_stages
+    virtual = build.virtual_stages
     options = _OTHER_WAYS_TO_CUT | {
         "pipeline_model_parallel_size": build.depth,
         "transformer_pipeline_model_parallel_size": build.depth,
         "virtual_pipeline_model_parallel_size": virtual if virtual > 1 else None,
         "microbatch_group_size_per_vp_stage": build.depth,
-        _LAYOUT: f"E{layers}{'m' * (args.mtp_num_layers or 0)}L",
+        **_layers_in_chunks(build, args),
     }
     if virtual == 1:
         options |= _NOT_INTERLEAVED

@@ -1,4 +1,4 @@
-"""GPT at any TP degree: uneven layers, with the vocabulary and the sequence padded to fit."""
+"""GPT and hybrids at any TP degree: uneven layers, and a padded vocabulary and sequence."""
 
 from functools import partial
 from typing import Any
@@ -6,14 +6,15 @@ from typing import Any
 import torch
 from megatron.core import parallel_state
 from megatron.core.models.gpt import GPTModel
+from megatron.core.models.hybrid.hybrid_model import HybridModel
 from megatron.core.transformer import TransformerConfig
 
 from megatron_ntp import device
-from megatron_ntp.compat.mcore.built_layers import limit_rotary_length
+from megatron_ntp.compat.mcore.built_layers import default_hybrid_stack, limit_rotary_length
 from megatron_ntp.features import table as features
 from megatron_ntp.layout import split
 from megatron_ntp.layout.cuts import PLAIN, Build
-from megatron_ntp.model.configs import LinkedConfigs, local_copy
+from megatron_ntp.model.configs import linked_configs, local_copy
 from megatron_ntp.model.linear import mark_share
 from megatron_ntp.model.moe import Loads
 from megatron_ntp.model.padding import Padding
@@ -32,7 +33,7 @@ def config_at_degree(config: TransformerConfig, degree: int, expert_degree: int,
     return local
 
 
-class UnevenGPTModel(GPTModel):
+class UnevenModel:
     """Its weights start undefined: they come from the healthy replicas."""
 
     tokens: int
@@ -43,12 +44,7 @@ class UnevenGPTModel(GPTModel):
     """Whether the next microbatch runs only to keep in lockstep, and must count for nothing."""
 
     def __init__(
-        self,
-        config: TransformerConfig,
-        transformer_layer_spec: Any,
-        vocab_size: int,
-        *args: Any,
-        **kwargs: Any,
+        self, config: TransformerConfig, layers: Any, vocab_size: int, *args: Any, **kwargs: Any
     ) -> None:
         tp_group = parallel_state.get_tensor_model_parallel_group()
         degree = tp_group.size()
@@ -65,7 +61,7 @@ class UnevenGPTModel(GPTModel):
         features.set_options(features.degraded_options(self.build), config)
         self.padding = Padding.of(config, self.tokens)
         target = Target(config, tp_group, self.padding, self.expert_loads)
-        spec = uneven_spec(transformer_layer_spec, target)
+        spec = uneven_spec(layers, target)
         if predictions := kwargs.get("mtp_block_spec"):
             kwargs["mtp_block_spec"] = uneven_spec(predictions, target)
         padded_vocab = split.vocab_slice_size(vocab_size, degree) * degree
@@ -73,9 +69,9 @@ class UnevenGPTModel(GPTModel):
 
         rows = split.vocab_span(vocab_size, degree, tp_group.rank())
         self._real_vocab_rows = rows[1] - rows[0]
-        layers = [self.embedding.word_embeddings] if hasattr(self, "embedding") else []
-        layers += [self.output_layer] if self.post_process else []
-        for weight in (layer.weight for layer in layers if layer.weight is not None):
+        tables = [self.embedding.word_embeddings] if hasattr(self, "embedding") else []
+        tables += [self.output_layer] if self.post_process else []
+        for weight in (table.weight for table in tables if table.weight is not None):
             mark_share(weight, [rows])
             weight.data[self._real_vocab_rows :].zero_()
         if self.post_process:
@@ -88,7 +84,7 @@ class UnevenGPTModel(GPTModel):
             for layer in self.mtp.layers if self.mtp_process else ():
                 hook = partial(self._hide_from_routers, is_given=True)
                 layer.mtp_model_layer.register_forward_pre_hook(hook, with_kwargs=True)
-        self._configs = LinkedConfigs(original, self)
+        self._configs = linked_configs(original, self)
 
     def _hide_padding(
         self, vocab_size: int, layer: torch.nn.Module, inputs: object, outputs: tuple
@@ -142,7 +138,8 @@ class UnevenGPTModel(GPTModel):
     def _prepare(
         self, tokens: Any, labels: torch.Tensor | None, kwargs: dict[str, Any], is_plan: bool
     ) -> None:
-        self._configs.spread_changes()
+        for configs in self._configs:
+            configs.spread_changes()
         self.padding.covers_all = is_plan and self.is_filler
         if tokens is not None and self.pre_process:
             self.padding.tokens = tokens.size(-1)
@@ -153,3 +150,24 @@ class UnevenGPTModel(GPTModel):
         """The further predictions' losses go into backward inside the model, past the script."""
         mask = torch.ones_like(labels) if mask is None else mask
         return self.padding.add_to(mask * 0 if self.is_filler else mask)
+
+
+class UnevenGPTModel(UnevenModel, GPTModel):
+    def __init__(
+        self, config: TransformerConfig, transformer_layer_spec: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        super().__init__(config, transformer_layer_spec, *args, **kwargs)
+
+
+class UnevenHybridModel(UnevenModel, HybridModel):
+    def __init__(
+        self, config: TransformerConfig, hybrid_stack_spec: Any = None, *args: Any, **kwargs: Any
+    ) -> None:
+        stack = hybrid_stack_spec or default_hybrid_stack(config)
+        super().__init__(config, stack, *args, **kwargs)
+
+
+UNEVEN_MODELS: dict[type, type[UnevenModel]] = {
+    GPTModel: UnevenGPTModel,
+    HybridModel: UnevenHybridModel,
+}
