@@ -9,6 +9,10 @@ class UserError(Exception):
     """Bad input. The message names the cause, and is shown without a traceback."""
 
 
+class Rejected(UserError):
+    """The job is well formed, but NTP or its trainer will not run it."""
+
+
 class UnknownLoop(UserError):
     def __init__(self, sign: str) -> None:
         super().__init__(

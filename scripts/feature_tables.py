@@ -39,7 +39,7 @@ def _refused_flags(row: Unsupported) -> str:
         allowed = " or ".join(f"`{value}`" for value in row.unless.get(pattern, ()))
         return f"`--{pattern}`" + (f" (unless {allowed})" if allowed else "")
 
-    return ", ".join(map(shown, row.flags.split()))
+    return ", ".join([*map(shown, row.flags.split()), *(f"`{f}`" for f in row.fields.split())])
 
 
 def tables() -> dict[str, str]:

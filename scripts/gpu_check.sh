@@ -30,7 +30,7 @@ fp8=(tests/jobs/test_transformer_engine.py -k unequal_deals)
 experts=(tests/jobs/test_transformer_engine.py -k 'te_experts and grouped')
 
 if [ "${1:-}" = pack ]; then
-  wanted='megatron-core|nvidia-resiliency-ext|nvidia-ml-py|msgspec|beautifulsoup4|soupsieve|jinja2|markupsafe|prometheus_client|defusedxml|psutil|pyyaml|pytest|pluggy|iniconfig|pygments|packaging|hypothesis|sortedcontainers|tensorboard|absl-py|protobuf'
+  wanted='megatron-core|nvidia-resiliency-ext|nvidia-ml-py|msgspec|beautifulsoup4|soupsieve|jinja2|markupsafe|prometheus_client|defusedxml|psutil|pyyaml|wrapt|pytest|pluggy|iniconfig|pygments|packaging|hypothesis|sortedcontainers|tensorboard|absl-py|protobuf'
   mapfile -t pins < <(grep -iE "^($wanted)==" requirements.txt)
   exec "$python" -m pip download --quiet --no-deps --dest wheels "${pins[@]}"
 fi

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Creates .venv with the tested versions of everything. $PYTHON chooses the interpreter.
-# With the argument newest-torch, adds that release to a .venv that is there.
+# With the argument newest-torch, adds that release, and what else only the longer tests need, to a .venv that is there.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -36,12 +36,16 @@ other() { install --no-deps --upgrade --target ".venv/other/$1" "${@:2}"; }
 if [ "${1:-}" = newest-torch ]; then
   rm -rf .venv/other/torch-newest
   other torch-newest --no-compile -r requirements-newest-torch.txt
+  # The Python of the two packages that the stand-ins for Mamba and the delta-net are compared with.
+  MAMBA_FORCE_BUILD=TRUE MAMBA_SKIP_CUDA_BUILD=TRUE \
+    other mixers --no-compile --no-build-isolation mamba-ssm==2.3.1 fla-core==0.5.2
   exit
 fi
 
 install -r requirements.txt
 install --no-deps --editable .
 
+other megatron-0.19 megatron-core==0.19.2
 other megatron-0.20 megatron-core==0.20.1
 # NVRx 0.7.1 is built for glibc 2.39; the parts that Megatron and NTP use are pure Python, so any
 # glibc will do here.

@@ -20,6 +20,8 @@ from megatron_ntp import cli
 from megatron_ntp.agent import environment, flags
 
 _IMPORTED_BY_EACH_JOB = ("megatron_ntp.cli.run", "megatron.core.tokenizers.text")
+MORE_IMPORTS = "NTP_TEST_IMPORTS"
+"""A variable of a job's environment: further modules that its template is to have."""
 
 
 @cache
@@ -38,7 +40,7 @@ def has_real_gpu():
 
 
 @cache
-def _template(has_stand_ins, releases):
+def _template(has_stand_ins, releases, imports):
     """One for each set of libraries, started at its first use."""
     server = forkserver.ForkServer()
     server.set_forkserver_preload(["warm"])
@@ -58,10 +60,11 @@ def _search_path(env):
 def _forking_from_template(on_gpu, release):
     env = gpu_environment() if on_gpu else {}
     releases = tuple(entry for entry in _search_path(release or {}) if entry not in sys.path)
-    server = _template(bool(env), releases)
+    imports = (release or {}).get(MORE_IMPORTS, "")
+    server = _template(bool(env), releases, imports)
     path = [*releases, *_search_path(env), *filter(None, sys.path)]
     env = env | {"PYTHONPATH": os.pathsep.join(path)}
-    env |= {} if has_real_gpu() else {"NTP_TEST_IS_TEMPLATE": "1"}
+    env |= {} if has_real_gpu() else {"NTP_TEST_IS_TEMPLATE": "1", MORE_IMPORTS: imports}
     with (
         patch.dict(os.environ, env),
         patch.object(sys, "path", path),
@@ -148,7 +151,7 @@ def _read_help_texts_once():
     """Each rank would parse Megatron's source for them, which is a tenth of a small job's time."""
     from megatron.training.argument_utils import ArgumentGroupFactory
 
-    from megatron_ntp.trainers.megatron_lm.arguments import megatron_parser
+    from megatron_ntp.compat.megatron_lm.offers import megatron_parser
 
     read, texts = ArgumentGroupFactory._get_field_docstrings, {}
     ArgumentGroupFactory._get_field_docstrings = lambda self, config: dict(
@@ -205,7 +208,7 @@ if os.environ.pop("NTP_TEST_IS_TEMPLATE", None):
 
     os.environ.update(environment.for_ranks({}, resilient=True, has_gpu=False, on_loopback=True)[0])
     worker.import_everything()
-    for module in _IMPORTED_BY_EACH_JOB:
+    for module in (*_IMPORTED_BY_EACH_JOB, *os.environ[MORE_IMPORTS].split()):
         importlib.import_module(module)
     features.unsupported("--no-such-flag")  # compiles every pattern in the table
     _read_help_texts_once()

@@ -318,6 +318,9 @@ class Agent:
                 pass  # whatever an evicted process still says counts for nothing
             case m.VisibleGpus(uuids):
                 self._gpus = self._gpus or uuids
+            case m.ExitsOn(number):
+                self._exit_signal = number
+                asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
             case m.Mirrored():
                 if self._snapshots.completes(message):
                     self._uplink.send(message)

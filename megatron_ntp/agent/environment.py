@@ -26,10 +26,17 @@ _OLD_SPELLINGS = ("NCCL_ASYNC_ERROR_HANDLING", "NCCL_BLOCKING_WAIT")
 
 
 def for_ranks(
-    env: Mapping[str, str], *, resilient: bool, has_gpu: bool, on_loopback: bool
+    env: Mapping[str, str],
+    *,
+    resilient: bool,
+    has_gpu: bool,
+    on_loopback: bool,
+    for_bridge: bool = False,
 ) -> tuple[dict[str, str], list[str]]:
     """The ranks' environment, and what the user should be told about it."""
-    defaults = {"OMP_NUM_THREADS": "1", "CUDA_DEVICE_MAX_CONNECTIONS": "1", "PYTHONUNBUFFERED": "1"}
+    defaults = {"OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}
+    if not for_bridge:  # Megatron-LM asks for it, and a recipe of Bridge's may have its own value
+        defaults["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
     if on_loopback:
         defaults["GLOO_SOCKET_IFNAME"] = "lo"
     if not has_gpu:

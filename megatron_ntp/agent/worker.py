@@ -9,10 +9,12 @@ import signal
 import sys
 import warnings
 from contextlib import ExitStack
+from functools import cache, partial
 from pathlib import Path
 
 from megatron_ntp.agent.zygote import JOB_SIGNALS
 from megatron_ntp.compat import stdlib
+from megatron_ntp.compat.bridge.scripts import is_for_bridge
 from megatron_ntp.compat.quiet import quietly
 from megatron_ntp.config import NtpConfig
 from megatron_ntp.engine.states import RankState
@@ -30,9 +32,11 @@ def import_everything() -> None:
         gc.disable()  # collections would take a seventh of the time, and find little
         stack.callback(gc.enable)
         importlib.import_module("megatron_ntp.compat.megatron_lm.offers").install()
+        importlib.import_module("megatron_ntp.compat.bridge.offers").install_once_imported()
         for module in (
             f"{_TRAINER}.trainer",
             f"{_TRAINER}.fallbacks",
+            "megatron_ntp.trainers.bridge.trainer",
             "megatron_ntp.agent.monitor",
         ):
             importlib.import_module(module)
@@ -61,14 +65,22 @@ def _train(request: m.StartRank, link: Link) -> None:
     from megatron_ntp.compat.comm import groups
     from megatron_ntp.engine.drills import Drills
     from megatron_ntp.engine.supervisor import Supervisor
+    from megatron_ntp.trainers.bridge.trainer import Bridge
+    from megatron_ntp.trainers.common.exit_signal import SignalRelay
+    from megatron_ntp.trainers.common.trainer import refuse_other_loops
     from megatron_ntp.trainers.megatron_lm.arguments import ArgumentChecks
-    from megatron_ntp.trainers.megatron_lm.exit_signal import SignalRelay
     from megatron_ntp.trainers.megatron_lm.fallbacks import Fallbacks
     from megatron_ntp.trainers.megatron_lm.trainer import MegatronLm
 
     config, arguments = NtpConfig.split_from([os.fsdecode(word) for word in request.arguments])
-    device.select(local_rank, gpus_at_launch)
-    link.send(m.VisibleGpus(device.visible()))
+
+    @cache
+    def start_device() -> None:
+        device.select(local_rank, gpus_at_launch)
+        link.send(m.VisibleGpus(device.visible()))
+
+    if not is_for_bridge(os.fsdecode(request.script), request.is_module):
+        start_device()  # a config of Bridge's may have variables that CUDA reads as it starts
     if config.enabled:
         groups.make_abortable()
         watch_this_rank(request.monitor_socket, config.hang_timeout)
@@ -76,13 +88,14 @@ def _train(request: m.StartRank, link: Link) -> None:
     supervisor = Supervisor(config, link, drills, request.token)
     speaks = os.environ["RANK"] == "0"
     checks = ArgumentChecks(config, arguments, speaks)
-    trainer = MegatronLm(supervisor, checks, request.launched)
+    megatron_lm = MegatronLm(supervisor, checks, request.launched, start_device)
+    bridge = Bridge(supervisor, request.launched, start_device)
     stdlib.raise_on_bad_flags()
     with ExitStack() as stack:
-        for handler in (Fallbacks(speaks), checks, trainer):
+        for handler in (Fallbacks(speaks), checks, megatron_lm, bridge):
             stack.enter_context(patches.handled_by(handler))
         if config.enabled:
-            stack.enter_context(groups.before_any_training(trainer.refuse_other_loops))
+            stack.enter_context(groups.before_any_training(partial(refuse_other_loops, supervisor)))
             stack.enter_context(patches.handled_by(SignalRelay(request.agent_pid)))
         try:
             stdlib.run_with_room_for_frames(lambda: _run_script(request, arguments))
@@ -93,7 +106,7 @@ def _train(request: m.StartRank, link: Link) -> None:
     if supervisor.life.state is RankState.STARTING:
         raise UserError("the training script ended without calling Megatron's pretrain()")
     if not config.enabled:
-        link.send(m.Finished(link.rank, generation=0, iteration=trainer.iteration))
+        link.send(m.Finished(link.rank, generation=0, iteration=supervisor.last_stock_step))
 
 
 def main(request: m.StartRank) -> int:

@@ -8,13 +8,14 @@ import sys
 from contextlib import redirect_stdout
 from dataclasses import replace
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import msgspec
 
-from megatron_ntp.compat.megatron_lm import offers
+from megatron_ntp.cli import bridge_jobs
 from megatron_ntp.compat.quiet import quietly
 from megatron_ntp.config import NtpConfig, Parser
-from megatron_ntp.errors import UserError
+from megatron_ntp.errors import Rejected, UserError
 from megatron_ntp.estimate.config.assumptions import assumptions
 from megatron_ntp.estimate.config.hardware import Hardware
 from megatron_ntp.estimate.config.job_config import add_config_arguments, load_config
@@ -26,17 +27,6 @@ from megatron_ntp.estimate.cost.loss import (
 )
 from megatron_ntp.estimate.cost.planner import Planner
 from megatron_ntp.views import verdicts
-
-
-def _pretend_to_be_a_rank(world_size: int) -> None:
-    os.environ.update(
-        CUDA_VISIBLE_DEVICES="",
-        CUDA_DEVICE_MAX_CONNECTIONS="1",
-        RANK="0",
-        WORLD_SIZE=str(world_size),
-    )
-    os.environ.pop("MASTER_ADDR", None)  # so that a script cannot wait for a world
-    offers.install()
 
 
 def _say_no(reasons: dict[str, str], refused: list[str], unknown: list[str], as_json: bool) -> int:
@@ -51,7 +41,7 @@ def _say_no(reasons: dict[str, str], refused: list[str], unknown: list[str], as_
 def _parser() -> Parser:
     parser = Parser(
         prog="megatron-ntp check",
-        usage="%(prog)s [OPTIONS] [SCRIPT.py] [CONFIG] [MEGATRON FLAGS]",
+        usage="%(prog)s [OPTIONS] [SCRIPT.py] [CONFIG] [MEGATRON FLAGS] | RECIPE",
         description="Say whether a job can run with NTP, and what one lost GPU would cost.",
     )
     add_config_arguments(parser)
@@ -82,28 +72,64 @@ def _job(
     return [*judged.words, *words], config.world_size, config.hardware
 
 
-def main(argv: list[str]) -> int:
-    options, rest = _parser().parse_known_args(argv)
+class _Accepted(NamedTuple):
+    flags: dict[str, Any]
+    config: NtpConfig
+    world_size: int
+    hardware: Hardware
+
+
+class _No(Exception):
+    """Its cause says why NTP cannot run the job."""
+
+
+def _for_megatron_lm(options: argparse.Namespace, rest: list[str], unknown: list[str]) -> _Accepted:
     script = None
     if rest and rest[0].endswith(".py"):
         if not os.path.isfile(script := rest.pop(0)):
             raise UserError(f"the script {script} does not exist")
         # The Megatron beside it is the one that its job would import.
         sys.path.insert(0, os.path.dirname(os.path.realpath(script)))
-    unknown: list[str] = []
     words, world_size, hardware = _job(options, rest, unknown)
     config, arguments = NtpConfig.split_from([*words, "--enable-ntp"])
     try:
         config.check_against(world_size)
         with quietly(), redirect_stdout(io.StringIO()):
-            _pretend_to_be_a_rank(world_size - config.spares)
+            os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
+            bridge_jobs.pretend_to_be_a_rank(world_size - config.spares)
             from megatron_ntp.trainers.megatron_lm.dry_run import validated_flags
 
             args = validated_flags(script, arguments, config, unknown)
     except UserError as error:
-        reasons = getattr(error, "reasons", {})
-        return _say_no(reasons or {"error": str(error)}, list(reasons), unknown, options.json)
-    flags = vars(args) | {
+        raise _No from error
+    return _Accepted(vars(args), config, world_size, hardware)
+
+
+def _for_bridge(options: argparse.Namespace, rest: list[str]) -> _Accepted:
+    try:
+        job = bridge_jobs.load(options, rest)
+    except Rejected as error:
+        raise _No from error
+    assert job.world_size
+    config, _ = NtpConfig.split_from([*job.words, "--enable-ntp"])
+    return _Accepted(job.arguments, config, job.world_size, job.hardware)
+
+
+def main(argv: list[str]) -> int:
+    options, rest = _parser().parse_known_args(argv)
+    unknown: list[str] = []
+    try:
+        flags, config, world_size, hardware = (
+            _for_bridge(options, rest)
+            if bridge_jobs.names_one(rest)
+            else _for_megatron_lm(options, rest, unknown)
+        )
+    except _No as no:
+        reasons = getattr(no.__cause__, "reasons", {})
+        return _say_no(
+            reasons or {"error": str(no.__cause__)}, list(reasons), unknown, options.json
+        )
+    flags |= {
         "ntp_batch_policy": config.batch_policy,
         "ntp_spares": config.spares,
         "ntp_min_tp_size": config.min_tp_size,

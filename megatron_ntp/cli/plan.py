@@ -9,11 +9,12 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from megatron_ntp.cli.bridge_jobs import job_from
 from megatron_ntp.config import Parser, at_least
 from megatron_ntp.console import with_progress
 from megatron_ntp.errors import UserError
 from megatron_ntp.estimate.config.flag_kinds import refused
-from megatron_ntp.estimate.config.job_config import Config, add_config_arguments, config_from
+from megatron_ntp.estimate.config.job_config import Config, add_config_arguments
 from megatron_ntp.estimate.config.limits import MOST_SIMULATED_GPUS, at_most
 from megatron_ntp.estimate.cost.loss import fatal_loss_warning
 from megatron_ntp.estimate.search import ranking as search
@@ -41,7 +42,7 @@ _NOT_PLANNED = {
 def _parser() -> argparse.ArgumentParser:
     parser = Parser(
         prog="megatron-ntp plan",
-        usage="%(prog)s [OPTIONS] [CONFIG] [MEGATRON FLAGS]",
+        usage="%(prog)s [OPTIONS] [CONFIG] [MEGATRON FLAGS] | BRIDGE_SCRIPT.py [ARGS] | RECIPE",
         description="Search for the best Megatron flags.",
     )
     add_config_arguments(parser)
@@ -195,7 +196,7 @@ def _terminal(result: dict[str, Any]) -> str:
 
 def main(argv: list[str]) -> int:
     args, words = _parser().parse_known_args(argv)
-    config = config_from(args, words)
+    config = job_from(args, words)
     at_most("--top", args.top, _MOST_PLANS)
     at_most("world-size", config.world_size or 0, MOST_SIMULATED_GPUS)
     space, count = Space(config, args.keep), max(args.top, args.trial or 0)

@@ -13,6 +13,7 @@ from pathlib import Path
 from megatron_ntp.agent import environment, flags, slurm, zygote
 from megatron_ntp.agent.agent import Agent
 from megatron_ntp.agent.output import Output
+from megatron_ntp.compat.bridge.scripts import is_for_bridge
 from megatron_ntp.config import NtpConfig, Parser
 from megatron_ntp.console import say
 from megatron_ntp.errors import UserError
@@ -44,6 +45,7 @@ def main(argv: list[str]) -> int:
         resilient=config.enabled,
         has_gpu=has_gpu,
         on_loopback=launch.master_address == "127.0.0.1",
+        for_bridge=is_for_bridge(launch.script, launch.is_module),
     )
     idle = config.flags_without_effect()
     idle += ["--respawn-after"] if launch.respawn_after is not None and not config.enabled else []

@@ -12,12 +12,13 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
+from megatron_ntp.cli.bridge_jobs import job_from
 from megatron_ntp.config import Parser, at_least
 from megatron_ntp.console import with_progress
 from megatron_ntp.errors import UserError
 from megatron_ntp.estimate.config.flag_kinds import refused
 from megatron_ntp.estimate.config.inputs import suggestion
-from megatron_ntp.estimate.config.job_config import Config, add_config_arguments, config_from
+from megatron_ntp.estimate.config.job_config import Config, add_config_arguments
 from megatron_ntp.estimate.config.limits import MOST_SIMULATED_GPUS, at_most
 from megatron_ntp.estimate.config.settings import Failures
 from megatron_ntp.estimate.cost.estimates import CostModel
@@ -40,7 +41,7 @@ _MOST_RUNS = 1000
 def _parser() -> argparse.ArgumentParser:
     parser = Parser(
         prog="megatron-ntp simulate",
-        usage="%(prog)s [OPTIONS] [CONFIG] [MEGATRON FLAGS]",
+        usage="%(prog)s [OPTIONS] [CONFIG] [MEGATRON FLAGS] | BRIDGE_SCRIPT.py [ARGS] | RECIPE",
         description="Predict each recovery strategy's goodput.",
     )
     add_config_arguments(parser)
@@ -171,7 +172,7 @@ def _notes(scenario: Scenario, failures: Failures, trace: Trace | None) -> list[
 
 def main(argv: list[str]) -> int:
     args, words = _parser().parse_known_args(argv)
-    config = config_from(args, words)
+    config = job_from(args, words)
     reasons = refused(config.flags)
     names = RESTARTING if reasons else STRATEGIES
     config = paced(config, _scenario(config, args.calibrate))

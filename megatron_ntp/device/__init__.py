@@ -86,6 +86,11 @@ def current() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if has_gpu() else torch.device("cpu")
 
 
+def leave_default_stream() -> None:
+    """For this thread. What has run on that stream cannot be captured in a CUDA graph."""
+    torch.cuda.set_stream(torch.cuda.Stream())
+
+
 def has_room_for_peak(factor: float) -> bool:
     """Whether what this process has held at its peak, beyond what it holds now, could so grow."""
     if not has_gpu():

@@ -49,8 +49,9 @@ class DegradedRole(Role):
     ) -> MegatronOptimizer:
         return RemoteOptimizer(config, self._await_outcome)
 
-    def set_up_model(self, set_up: Callable[[], Built]) -> Built:
-        generation, built = self.generation, super().set_up_model(set_up)
+    def model_is_ready(self, built: Built) -> None:
+        super().model_is_ready(built)
+        generation = self.generation
         self.fire_recovery_drill()
         ddp.stop_gathering_parameters(built.chunks)
         generation.publish(f"shares{generation.link.rank}", shares := shares_of(built.chunks))
@@ -63,7 +64,6 @@ class DegradedRole(Role):
         parts = generation.layout.healthy_degree if self.loop.settings.sequence_parallel else 1
         token_groups = TokenGroups(unwrap_model(built.chunks[0]).padding, parts)
         generation.cleanup.enter_context(patches.handled_by(token_groups))
-        return built
 
     def _require_whole_tensors(self, own: coverage.Shares) -> None:
         generation = self.generation

@@ -55,12 +55,16 @@ class HealthyRole(Role):
         self._optimizer_settings = OptimizerSettings(optimizer := build())
         return optimizer
 
-    def set_up_model(self, set_up: Callable[[], Built]) -> Built:
-        generation, process = self.generation, self.process
+    def begin_model(self) -> None:
+        generation = self.generation
         generation.end_phase("groups")
         if generation.group_rank == 0:
-            generation.publish(f"loads{generation.stage}", process.learnt.expert_loads)
-        built = super().set_up_model(set_up)
+            generation.publish(f"loads{generation.stage}", self.process.learnt.expert_loads)
+        super().begin_model()
+
+    def model_is_ready(self, built: Built) -> None:
+        super().model_is_ready(built)
+        generation, process = self.generation, self.process
         for chunk in built.chunks:
             audit(unwrap_model(chunk))
         self._state = TrainingState(*built, self._optimizer_settings)
@@ -83,7 +87,6 @@ class HealthyRole(Role):
         self.fire_recovery_drill()
         self._restore()
         generation.end_phase("restore")
-        return built
 
     def _restore(self) -> None:
         generation = self.generation

@@ -12,7 +12,6 @@ from megatron_ntp.compat.mcore import ddp
 from megatron_ntp.compat.mcore.cuda_graphs import CudaGraphs
 from megatron_ntp.compat.mcore.kept_modules import KeptModules
 from megatron_ntp.engine.generation import Generation
-from megatron_ntp.engine.trainer import Built
 from megatron_ntp.features import table as features
 
 
@@ -50,11 +49,11 @@ class RetainedState:
             self.graphs = None
             graphs.delete()
 
-    def set_up_model(self, set_up: Callable[[], Built]) -> Built:
+    def begin_model(self) -> None:
         self.modules.attach(self._maker.made)
-        built = set_up()
-        self._chunks = built.chunks
-        return built
+
+    def model_is_ready(self, chunks: ddp.Chunks) -> None:
+        self._chunks = chunks
 
     def set_up_tp_overlap(self, set_up: Callable[[], None]) -> None:
         """Teams that rebuild do it together: TE names its sockets by a group's number in that."""

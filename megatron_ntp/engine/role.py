@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from megatron.core.optimizer import MegatronOptimizer, OptimizerConfig
-from megatron.core.utils import unwrap_model
 
 from megatron_ntp import device
 from megatron_ntp.compat import patches
@@ -93,6 +92,9 @@ class Role:
     def set_up_tp_overlap(self, set_up: Callable[[], None]) -> None:
         self.process.retained.set_up_tp_overlap(set_up)
 
+    def begin_model(self) -> None:
+        self.process.retained.begin_model()
+
     def model_builder(self, build: ModelBuilder) -> ModelBuilder:
         return self.process.retained.modules.builder(build)
 
@@ -101,14 +103,14 @@ class Role:
     ) -> MegatronOptimizer:
         return build()
 
-    def set_up_model(self, set_up: Callable[[], Built]) -> Built:
+    def model_is_ready(self, built: Built) -> None:
         generation, retained = self.generation, self.process.retained
-        self.built = retained.set_up_model(set_up)
+        self.built = built
+        retained.model_is_ready(built.chunks)
         self.trials = Trials(generation, self.loop, self.assigner, self.built, retained.graphs)
         self._runner = Runner(
             generation, self.loop, self.assigner, self.trials, self.process.learnt
         )
-        return self.built
 
     def fire_recovery_drill(self) -> None:
         resume = self.generation.resume

@@ -59,13 +59,13 @@ def scaling_like_stock(
     return lambda loss: (scale_loss(loss) if scale_loss else loss) * factor
 
 
-def shapes_between_stages(chunks: Chunks, settings: Settings) -> dict[str, int]:
+def shapes_between_stages(chunks: Chunks, settings: Settings) -> dict[str, Any]:
     """As a schedule takes them. A degraded team's have its padding."""
     size, length = settings.micro_batch_size, settings.seq_length
     if isinstance(model := unwrap_model(chunks[0]), UnevenModel):
         size = 1 if settings.packs_sequences else size
         length = model.padding.padded * model.config.context_parallel_size
-    return {"micro_batch_size": size, "seq_length": length}
+    return {"micro_batch_size": size, "seq_length": length, "decoder_seq_length": None}
 
 
 def map_data(function: Callable[[Iterator[Any]], Iterator[Any]], data: Data) -> Data:

@@ -68,6 +68,7 @@ class Supervisor:
         self._running: tuple[int, Halt] | None = None
         self._gpu_watch: GpuWatch | None = None
         self.life = Life()
+        self.last_stock_step = 0
         link.on_stop = self._stop_if_over
 
     def _stop_if_over(self) -> None:

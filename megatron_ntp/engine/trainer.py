@@ -86,14 +86,17 @@ class Hooks(Protocol):
 
     def set_up_tp_overlap(self, set_up: Callable[[], None]) -> None: ...
 
-    def set_up_model(self, set_up: Callable[[], Built]) -> Built:
-        """`set_up` builds the model and the optimizer through the next two."""
+    def begin_model(self) -> None:
+        """Before the model and the optimizer are built, through the next two."""
 
     def model_builder(self, build: ModelBuilder) -> ModelBuilder: ...
 
     def build_optimizer(
         self, config: OptimizerConfig, build: Callable[[], MegatronOptimizer]
     ) -> MegatronOptimizer: ...
+
+    def model_is_ready(self, built: Built) -> None:
+        """After any checkpoint has been loaded, and before the dataloaders are built."""
 
     def training(self, forward_step: ForwardStep, data: Data) -> AbstractContextManager[None]:
         """Around the loop over steps, before it reads its progress."""

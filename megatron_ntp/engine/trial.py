@@ -101,9 +101,7 @@ class Trials:
         with ExitStack() as stack:
             if self._graphs:
                 stack.enter_context(self._graphs.bypassed(self.chunks, frees_memory=needs_memory))
-            stack.enter_context(
-                scheduling.overriding(self._configs, **options)
-            )
+            stack.enter_context(scheduling.overriding(self._configs, **options))
             stack.enter_context(patches.handled_by(self))
             stack.enter_context(generators.unchanged())
             stack.enter_context(figures.unchanged(self.figures))

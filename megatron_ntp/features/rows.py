@@ -97,8 +97,17 @@ class Unsupported(Feature):
     """For some of the flags, the values that pass."""
     only: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """For others, the only values that do not. A fork's own value then passes."""
+    idle: Mapping[str, Callable[[Any], Any]] = field(default_factory=dict)
+    """For some patterns, whether the job's other options leave those flags without effect."""
+    fields: str = ""
+    """Of Bridge's config, for what has no flag. A job that sets any is refused."""
     turns_off: Mapping[str, str] = field(default_factory=dict)
     """For a flag that is on by default, the value that NTP gives it."""
+
+    def is_idle(self, flag: str, args: Any) -> bool:
+        return any(
+            fnmatchcase(flag, f"--{name}") and idle(args) for name, idle in self.idle.items()
+        )
 
     def allows(self, flag: str, value: Any) -> bool:
         values = value if value and isinstance(value, list) else [value]

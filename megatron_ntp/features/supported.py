@@ -45,7 +45,10 @@ def _pattern(args: Any) -> str:
 
 
 def _has_delta_net(args: Any) -> bool:
-    return "G" in _pattern(args) or args.experimental_attention_variant in ("gated_delta_net", "gdn")
+    return "G" in _pattern(args) or args.experimental_attention_variant in (
+        "gated_delta_net",
+        "gdn",
+    )
 
 
 def _has_gpu() -> bool:
@@ -505,9 +508,12 @@ SUPPORTED = [
     ),
     Supported(name="Packed fine-tuning data", flags="sft", degraded=Same(), tested=Tested.NOT_YET),
     Supported(
-        name="Weights & Biases, One Logger and the progress log",
+        name="Weights & Biases, One Logger, Bridge's MLflow and Comet, and the progress log",
         flags="wandb-* one-logger-* log-progress",
-        degraded=Off({"wandb_project": None, "enable_one_logger": False, "log_progress": False}),
+        degraded=Off(
+            dict.fromkeys(["wandb_project", "mlflow_experiment", "comet_project"])
+            | {"enable_one_logger": False, "log_progress": False, "save_config_filepath": None}
+        ),
         tested=Tested.NOT_YET,
     ),
 ]

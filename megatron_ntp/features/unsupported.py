@@ -1,6 +1,22 @@
 """The features of Megatron that NTP refuses, and why."""
 
+from typing import Any
+
 from megatron_ntp.features.rows import Unsupported
+from megatron_ntp.layout.job import uses_flex_dispatcher
+
+
+def _is_dense(args: Any) -> bool:
+    return not args.num_experts
+
+
+def _has_one_context(args: Any) -> bool:
+    return args.context_parallel_size == 1
+
+
+def _shards_no_weights(args: Any) -> bool:
+    return not (args.use_megatron_fsdp or args.use_torch_fsdp2)
+
 
 UNSUPPORTED = [
     Unsupported(
@@ -10,6 +26,7 @@ UNSUPPORTED = [
         reason="a degraded replica's ranks hold other tokens and experts than these are sized for; "
         "--moe-router-enable-expert-bias and --moe-expert-capacity-factor work",
         only={"moe-router-load-balancing-type": ["quantile_balancing"]},
+        idle={"*": _is_dense},
     ),
     Unsupported(
         name="Experts' exchanges through NCCL's own windows, or in one kernel",
@@ -18,6 +35,7 @@ UNSUPPORTED = [
         reason="their memory is registered with communicators that a fault aborts; "
         "--moe-flex-dispatcher-backend deepep and hybridep work",
         unless={"moe-flex-dispatcher-backend": ["deepep", "hybridep"]},
+        idle={"*": lambda args: not uses_flex_dispatcher(vars(args))},
     ),
     Unsupported(
         name="Other layouts of experts",
@@ -26,12 +44,14 @@ UNSUPPORTED = [
         "use-grouped-gemm-for-shared-expert",
         reason="resharding knows a weight for each expert, with its gate and up projection as two "
         "blocks",
+        idle={"*": _is_dense},
     ),
     Unsupported(
-        name="Upcycling, and replayed or traced routing",
+        name="Upcycling, replayed or traced routing, and Bridge's inspection of tensors",
         flags="moe-*upcycling* moe-enable-routing-replay moe-routing-trace-* "
         "moe-training-matches-inference moe-ep-invariant-combine",
         reason="they expect one model, built once, for the whole job",
+        fields="tensor_inspect.enabled",
     ),
     Unsupported(
         name="Context parallelism by heads, or of varying size",
@@ -40,6 +60,7 @@ UNSUPPORTED = [
         reason="a degraded replica's heads do not divide over its context peers, and its groups "
         "are fixed",
         unless={"cp-comm-type": ["p2p", "allgather"]},
+        idle=dict.fromkeys(["cp-comm-type", "*-cp-layout", "linear-cp-*"], _has_one_context),
     ),
     Unsupported(
         name="Packing across replicas, and samples of varying length",
@@ -53,6 +74,7 @@ UNSUPPORTED = [
         "wide-residual* enable-mhc-connections mla-down-proj-fusion mrope-section",
         reason="a degraded replica can split only ordinary and latent attention, Mamba-2, the "
         "gated delta-net, MLPs and experts",
+        fields="model.hybrid_layer_config_list model.use_transformer_engine_full_layer_spec",
         unless={"experimental-attention-variant": ["gated_delta_net", "gdn"]},
     ),
     Unsupported(
@@ -78,6 +100,12 @@ UNSUPPORTED = [
         "*num-distributed-optimizer-instances",
         reason="resharding and the mirror know only DDP's buckets, with one optimizer shard a "
         "replica",
+        idle={
+            "*sharding-strategy": _shards_no_weights,
+            "keep-fp8-transpose-cache": _shards_no_weights,
+            "*-fsdp-*": _shards_no_weights,
+            "fsdp-*": _shards_no_weights,
+        },
     ),
     Unsupported(
         name="Other gradient reductions",
@@ -132,6 +160,12 @@ UNSUPPORTED = [
         unless={"non-persistent-ckpt-type": ["global"]},
     ),
     Unsupported(
+        name="Bridge's parts that a script replaces",
+        flags="",
+        fields="checkpoint.custom_manager_class optimizer.provide",
+        reason="NTP fences Bridge's own saves, and mirrors Megatron's own optimizers",
+    ),
+    Unsupported(
         name="Other orders of samples",
         flags="dataloader-type no-data-sharding full-validation multiple-validation-sets "
         "phase-transition-iterations train-full-dataset "
@@ -146,6 +180,7 @@ UNSUPPORTED = [
         "fault-injector-* yaml-cfg data-parallel-random-init "
         "ckpt-pg-tensors-cache-* create-*all-gather-group*",
         reason="NTP numbers the ranks, and decides which of them train",
+        fields="dist.use_decentralized_pg dist.eval_context_parallel_size nvrx_straggler.enabled",
     ),
     Unsupported(
         name="Megatron's reruns",
@@ -159,5 +194,6 @@ UNSUPPORTED = [
         flags="skip-train perform-rl-step ckpt-convert-format logits-save-dir logits-load-dir "
         "vision-pretraining",
         reason="degraded replicas only train",
+        fields="peft dpo model.restore_modelopt_state",
     ),
 ]

@@ -65,7 +65,9 @@ def _norms_drift_apart(net: GatedDeltaNet) -> bool:
 
 
 def audit(model: torch.nn.Module) -> None:
-    if any(isinstance(each, GatedDeltaNet) and _norms_drift_apart(each) for each in model.modules()):
+    if any(
+        isinstance(each, GatedDeltaNet) and _norms_drift_apart(each) for each in model.modules()
+    ):
         raise UserError(
             "with TP, this Megatron's gated delta-net needs sequence parallelism, or the output "
             "norms of its ranks drift apart"

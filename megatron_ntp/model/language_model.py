@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from megatron.core import parallel_state
+from megatron.core.models.common.language_module.language_module import LanguageModule
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.hybrid.hybrid_model import HybridModel
 from megatron.core.transformer import TransformerConfig
@@ -33,7 +34,7 @@ def config_at_degree(config: TransformerConfig, degree: int, expert_degree: int,
     return local
 
 
-class UnevenModel:
+class UnevenModel(LanguageModule):
     """Its weights start undefined: they come from the healthy replicas."""
 
     tokens: int

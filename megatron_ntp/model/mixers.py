@@ -130,7 +130,10 @@ class StraddlingGroupsMixer(ScanInParts):
         degree, rank = pg_collection.tp.size(), pg_collection.tp.rank()
         by_group = [_group_shares(config, degree, each) for each in range(degree)]
         shares = [_joined([*each.values()]) for each in by_group]
-        own, construct = shares[rank], partial(super().__init__, pg_collection=pg_collection, **kwargs)
+        own, construct = (
+            shares[rank],
+            partial(super().__init__, pg_collection=pg_collection, **kwargs),
+        )
         sizes = {"mamba_num_heads": length_of([own.heads]) * degree, "mamba_num_groups": degree}
         _build(construct, self, config, submodules, shares, rank, **sizes)
         for weight in (self.conv1d_weight, self.conv1d_bias):  # made for a single group
@@ -182,7 +185,10 @@ class UnevenGatedDeltaNet(GatedDeltaNet):
     ) -> None:
         degree, rank = pg_collection.tp.size(), pg_collection.tp.rank()
         shares = [_delta_share(config, degree, each) for each in range(degree)]
-        own, construct = shares[rank], partial(super().__init__, pg_collection=pg_collection, **kwargs)
+        own, construct = (
+            shares[rank],
+            partial(super().__init__, pg_collection=pg_collection, **kwargs),
+        )
         sizes = {
             "linear_num_key_heads": length_of(own.projected[:1]) // config.linear_key_head_dim,
             "linear_num_value_heads": length_of([own.heads]),

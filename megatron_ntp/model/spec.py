@@ -100,7 +100,9 @@ def _split_stack(spec: Any, target: Target) -> Any:
 
 def _split_mamba(spec: Any, target: Target) -> Any:
     straddles = target.config.mamba_num_groups % target.tp_group.size()
-    return dataclasses.replace(spec, module=StraddlingGroupsMixer if straddles else WholeGroupsMixer)
+    return dataclasses.replace(
+        spec, module=StraddlingGroupsMixer if straddles else WholeGroupsMixer
+    )
 
 
 def _split_attention(uneven: type, spec: Any, target: Target) -> Any:

@@ -430,6 +430,12 @@ class VisibleGpus(Message):
     uuids: list[str]
 
 
+class ExitsOn(Message):
+    """The signal on which the job saves and ends, where the command line does not say."""
+
+    number: int
+
+
 class DrillFired(Message):
     drill: Drill
 
@@ -756,7 +762,7 @@ type PassedOn = Awake | Warm | StoreOpened | PairStore | MayPublish | ExitSignal
 type Announcement = Stop | HaltAt | TestLinks | Begin | Commit | Exit | PassedOn
 type Order = Announcement | Evict | Respawn | Retire | Leave | Remember
 
-type RankToAgent = RankReport | Hello | VisibleGpus | DrillFired | Silent
+type RankToAgent = RankReport | Hello | VisibleGpus | ExitsOn | DrillFired | Silent
 type AgentToRank = Announcement | DumpStacks
 type AgentToCoordinator = Report | PowerReport | Ping
 type Instruction = Order | Limits

@@ -43,7 +43,7 @@ def main():
     from megatron_ntp.compat.megatron_lm import async_saves, offers
 
     offers.install()
-    from megatron_ntp.trainers.megatron_lm.healthy_loop import HealthyLoop
+    from megatron_ntp.trainers.common.healthy_loop import HealthyLoop
 
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     for name in ("plain", "caching"):

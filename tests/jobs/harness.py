@@ -49,6 +49,22 @@ class Spec:
         """For a test that steers its job from outside, and ends it with `stop`."""
         return self.but("--exit-signal-handler --lr-decay-iters 20", steps=2000)
 
+    def words(self, directory, data):
+        return [
+            TINY_GPT,
+            data,
+            f"--tensor-model-parallel-size {self.tp} --pipeline-model-parallel-size {self.pp}",
+            "" if "--train-samples" in self.flags else f"--train-iters {self.steps}",
+            f"--save {directory}/saved {SAVES_WHOLE_TENSORS}" if self.saves else "",
+            self.flags,
+        ]
+
+    def environment(self):
+        return {}
+
+    def until(self, step):
+        return self.but(f"--exit-interval {step}")
+
     def number(self, flag, default):
         return int([default, *re.findall(rf"{flag} (\d+)", f"{TINY_GPT} {self.flags}")][-1])
 
@@ -88,17 +104,12 @@ class Launcher(ExitStack):
     ):
         directory = self._new_directory()
         words = [
-            TINY_GPT,
-            spec.data or self._data,
-            f"--tensor-model-parallel-size {spec.tp} --pipeline-model-parallel-size {spec.pp}",
-            "" if "--train-samples" in spec.flags else f"--train-iters {spec.steps}",
-            f"--save {directory}/saved {SAVES_WHOLE_TENSORS}" if spec.saves else "",
-            spec.flags,
+            *spec.words(directory, spec.data or self._data),
             f"--enable-ntp {PATIENT}" if ntp else "",
             f"--ntp-spares {spares}" if spares else "",
             flags,
         ]
-        env = dict(env or {})
+        env = spec.environment() | (env or {})
         if probe is not None:
             env["PROBE"] = json.dumps(probe | {"directory": str(directory)})
         launch += f" {spec.script or (PROBE if probe is not None else '')}"
@@ -131,7 +142,7 @@ class Launcher(ExitStack):
 def stop(job, spec):
     """Ends an open-ended job. Returns the spec with which stock ends at the same step."""
     job.signal_job()
-    return spec.but(f"--exit-interval {column(job.finish(), 'iteration')[-1]}")
+    return spec.until(column(job.finish(), "iteration")[-1])
 
 
 def slow(*values, **options):

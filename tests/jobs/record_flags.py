@@ -15,7 +15,7 @@ import pytest
 # Those that take a job through a fault.
 _TOPICS = (
     "architectures assignment carried_state checkpoints cuda_graphs experts faults features "
-    "long_context no_harm operators_flags optimizers pairs speed_flags transformer_engine "
+    "hybrids long_context no_harm operators_flags optimizers pairs speed_flags transformer_engine "
     "wrong_and_slow"
 )
 

@@ -13,6 +13,7 @@ import psutil
 import pytest
 
 from harness import (
+    PATIENT,
     Spec,
     assert_same_curve,
     assert_shrank_in_place,
@@ -21,6 +22,7 @@ from harness import (
     layouts,
     other_release,
     probed,
+    slow,
 )
 from jobs import MOCK_DATA, OVERLAPPED, TINY_GPT, free_port
 from test_experts import DEEPSEEK, moe
@@ -98,8 +100,9 @@ def test_the_script_runs_once_and_to_its_end(jobs):
     assert sorted(record["rank"] for record in probed(job, "script_ended")) == [0, 1]
 
 
-def test_megatron_0_20(jobs, text):
-    env = other_release("megatron-0.20")
+@pytest.mark.parametrize("release", ["megatron-0.19", slow("megatron-0.20")])
+def test_an_older_megatron(jobs, text, release):
+    env = other_release(release)
     flags = "--sequence-parallel --eval-iters 1 --eval-interval 4 --group-query-attention"
     spec = Spec(4, 2, 5, f"{OVERLAPPED} {flags} --num-query-groups 2", data=text, saves=True)
     job = jobs.run(spec, "--ntp-inject-fault 0@2 --ntp-inject-fault 2@4", env=env)
@@ -221,7 +224,10 @@ def test_torchruns_flags_and_a_rendezvous_without_node_ranks(tmp_path):
     assert last_step(tmp_path / "ntp-logs") == (4, [1, 2])
 
 
-def test_a_wheel_installed_elsewhere_trains_through_a_fault(tmp_path):
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    """A folder that the wheel has been installed in."""
+    tmp_path = tmp_path_factory.mktemp("wheel")
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(ROOT / "megatron_ntp", source / "megatron_ntp")
     for name in ("README.md", "pyproject.toml", "setup.py"):
@@ -231,6 +237,27 @@ def test_a_wheel_installed_elsewhere_trains_through_a_fault(tmp_path):
     env = os.environ | {"PYTHONPATH": str(site)}
     where = [sys.executable, "-c", "import megatron_ntp; print(megatron_ntp.__file__)"]
     assert subprocess.check_output(where, cwd=tmp_path, env=env, text=True).startswith(str(site))
+    return site
+
+
+def test_a_bridge_job_survives_a_fault_under_the_wheel(site, tmp_path):
+    script = shutil.copy(Path(__file__).with_name("bridge_gpt.py"), tmp_path)
+    words = "builder model.tensor_model_parallel_size=2 train.train_iters=4 --enable-ntp"
+    command = [
+        ROOT / "scripts/as_on_gpu",
+        site / "bin/megatron-ntp",
+        "run",
+        "--nproc-per-node",
+        "4",
+    ]
+    command += [script, *words.split(), "--ntp-inject-fault", "1@3", *PATIENT.split()]
+    env = os.environ | {"PYTHONPATH": str(site)}
+    subprocess.run(command, cwd=tmp_path, env=env, check=True, timeout=300)
+    assert last_step(tmp_path / "ntp-logs") == (4, [1, 2])
+
+
+def test_a_wheel_installed_elsewhere_trains_through_a_fault(site, tmp_path):
+    env = os.environ | {"PYTHONPATH": str(site)}
     command = [site / "bin/megatron-ntp", "run", "--nproc-per-node", "4", *ONE_FAULT]
     subprocess.run(command, cwd=tmp_path, env=env, check=True, timeout=300)
     assert last_step(tmp_path / "ntp-logs") == (4, [1, 2])

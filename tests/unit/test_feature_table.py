@@ -14,19 +14,22 @@ from megatron.training.config.common_config import ProfilingConfig
 import feature_tables
 from megatron_ntp import device
 from megatron_ntp.compat.megatron_lm.offers import megatron_parser
+from megatron_ntp.compat.megatron_lm.parsed_flags import changed_flags
 from megatron_ntp.config import NtpConfig
 from megatron_ntp.features import table as features
-from megatron_ntp.trainers.megatron_lm.arguments import (
-    ArgumentChecks,
-    refused_combinations,
-    refused_flags,
-)
+from megatron_ntp.trainers.common import refusals
+from megatron_ntp.trainers.common.refusals import refused_combinations
+from megatron_ntp.trainers.megatron_lm.arguments import ArgumentChecks
 
 LATENT_SPLIT = "--multi-latent-attention --sequence-parallel --context-parallel-size 2"
 
 
 def parsed(flags):
     return megatron_parser().parse_args(flags.split())
+
+
+def refused_flags(args, argv):
+    return refusals.refused_flags(args, changed_flags(megatron_parser(), args, argv))
 
 
 def test_the_docs_are_current():
@@ -53,7 +56,10 @@ def test_no_flag_is_both_supported_and_refused():
 def test_each_option_of_a_degraded_replica_is_one_of_megatrons():
     fields = [*dataclasses.fields(TransformerConfig), *dataclasses.fields(ProfilingConfig)]
     real = {field.name for field in fields} | set(vars(parsed("")))
-    assert set(features.degraded_options()) - real == set()
+    assert (
+        set(features.degraded_options()) - real
+        == {"mlflow_experiment", "comet_project", "save_config_filepath"} - real
+    )  # Bridge's
 
 
 def test_a_degraded_replica_changes_only_its_options_and_only_where_they_exist():

@@ -137,7 +137,10 @@ def test_more_ranks_than_heads_is_an_error():
 @st.composite
 def stages(draw, tp, dim, units):
     """One parameter somewhere in one bucket, over a random number of healthy replicas."""
-    blocks, other = draw(st.lists(st.integers(1, 3), min_size=1, max_size=3)), draw(st.integers(1, 5))
+    blocks, other = (
+        draw(st.lists(st.integers(1, 3), min_size=1, max_size=3)),
+        draw(st.integers(1, 5)),
+    )
     size = units * sum(blocks)
     shape = (other, size) if dim == 1 else (size, other)
     start, numel = draw(st.integers(0, 20)), size * other // (1 if dim is None else tp)

@@ -31,6 +31,8 @@ def unequal_blocks(chunks: Sequence[torch.nn.Module]) -> dict[Any, Sequence[int]
 class ScanInParts(MambaMixer):
     """A mixer whose subclass runs Megatron's convolution and scan on one group at a time."""
 
+    cp: Any
+
     def scan(self, projected: torch.Tensor) -> torch.Tensor:
         """All that lies between the two projections."""
         raise NotImplementedError
@@ -46,8 +48,7 @@ class ScanInParts(MambaMixer):
         try:
             return super()._ssm_training(projected)
         finally:
-            self.cp: Any = whole
-            self.rmsnorm = True
+            self.cp, self.rmsnorm = whole, True
 
     def _ssm_training(self, projected: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         return self.scan(projected)

@@ -60,10 +60,13 @@ NAMES = {
     "megatron.core.fp8_utils": "get_fp8_recipe",
     "megatron.core.models.backends": "WrappedTorchNorm",
     "megatron.core.models.gpt:GPTModel": "build_schedule_plan output_layer tp_group",
+    _MODEL: "shared_embedding_or_output_weight",
+    "megatron.core.models.hybrid.hybrid_layer_specs": "hybrid_stack_spec",
     "megatron.core.models.hybrid.hybrid_model:HybridModel": "mtp_process output_layer tp_group",
     "megatron.core.ssm.gated_delta_net:GatedDeltaNet": (
         "A_log conv1d dt_bias in_proj in_proj_split_sections out_norm out_proj"
     ),
+    "megatron.core.ssm.mamba_layer": "MambaLayer",
     "megatron.core.ssm.mamba_mixer:MambaMixer": (
         "A_log D _ssm_training conv1d_bias conv1d_weight cp dt_bias in_proj norm out_proj rmsnorm"
     ),

@@ -1,10 +1,27 @@
 """Megatron's process-wide collectors of figures, which hold a world's groups and ranks."""
 
 import socket
+import time
 from contextlib import suppress
 from typing import Any
 
 from megatron_ntp.compat import lookup
+
+
+def seconds_in_log_interval(timers: Any) -> float:
+    """Without the synchronisation that the timer's own methods make."""
+    timer = timers("interval-time", log_level=0)
+    return timer._elapsed + (time.time() - timer._start_time) * timer._started
+
+
+def add_to_log_interval(timers: Any, seconds: float) -> None:
+    timers("interval-time", log_level=0)._elapsed += seconds
+
+
+def batch_calculator() -> Any:
+    from megatron.core import num_microbatches_calculator
+
+    return num_microbatches_calculator._GLOBAL_NUM_MICROBATCHES_CALCULATOR
 
 
 def reset_straggler_detector() -> None:

@@ -36,21 +36,30 @@ def schedule(stock: Callable[[Any], None], request: Any) -> None:
     stock(request)
 
 
-def abandon() -> None:
-    """End the worker. Its save can never be finalized, so that is not waited for."""
-    async_utils, writer = lookup.find("megatron.training.async_utils"), lookup.find(_NVRX_WRITER)
-    calls = async_utils._async_calls_queue
+def hurry(calls: Any) -> None:
+    """Call this before a queue's worker is ended. Its save can never be finalized."""
     # A worker that caches tensors from save to save drops them on SIGTERM, if it is given time.
-    has_cache = getattr(writer.FileSystemWriterAsync, "_cached_identifiers", None)
+    writer = lookup.find(_NVRX_WRITER).FileSystemWriterAsync
+    has_cache = getattr(writer, "_cached_identifiers", None)
     for name in ("persistent_caller", "_warmup_persistent_caller"):
         if caller := getattr(calls, name, None):
             caller.sigterm_timeout = _SECONDS_TO_EMPTY_CACHE if has_cache else 0
-    reset = async_utils.reset_persistent_async_worker
-    reset(*["nvrx"] if "async_strategy" in lookup.parameters(reset) else [])
-    # The next save would take a result that is left here for its own, and write a wrong index.
-    results = writer._results_queue
+
+
+def drop_results() -> None:
+    """The next save would take one that is left for its own, and write a wrong index."""
+    results = lookup.find(_NVRX_WRITER)._results_queue
     while results is not None and not results.empty():
         results.get_nowait()
+
+
+def abandon() -> None:
+    """End Megatron-LM's worker."""
+    async_utils = lookup.find("megatron.training.async_utils")
+    hurry(async_utils._async_calls_queue)
+    reset = async_utils.reset_persistent_async_worker
+    reset(*["nvrx"] if "async_strategy" in lookup.parameters(reset) else [])
+    drop_results()
 
 
 def renew_own_results(args: Any) -> None:

@@ -82,15 +82,15 @@ OLDER_LOOP_PATCHES: patches.Table = {
 # Module, or module:class -> its names. Many are first used in a recovery.
 NAMES = {
     "megatron.training": "get_args get_timers",
-    "megatron.training.argument_utils": "gpt_config_from_args hybrid_config_from_args pretrain_cfg_container_from_args",
+    "megatron.training.argument_utils": (
+        "gpt_config_from_args hybrid_config_from_args pretrain_cfg_container_from_args"
+    ),
     "megatron.training.arguments": "add_megatron_arguments parse_args",
     "megatron.training.async_utils": (
         "_async_calls_queue is_empty_async_queue maybe_finalize_async_save "
         "reset_persistent_async_worker"
     ),
-    "megatron.training.checkpointing": (
-        "_NON_PERSISTENT_CKPT_SUBDIR get_checkpoint_tracker_filename"
-    ),
+    "megatron.training.checkpointing": "get_checkpoint_tracker_filename",
     "megatron.training.config:PretrainConfigContainer": (
         "checkpoint ddp logger model optimizer scheduler train validation"
     ),

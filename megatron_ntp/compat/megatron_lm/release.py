@@ -1,15 +1,12 @@
 """Megatron's global state, read and written alike wherever a release or a checkout keeps it.
 
+It is a `TrainerState`, whose protocol says what each function is for.
+
 Options and progress have been moving from `args` to the run config and `TrainState`, and the start
 of timers, writers and the tokenizer from the parser, by way of the script, into `pretrain`.
 """
 
-import dataclasses
 import inspect
-import io
-import os
-import sys
-import time
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -44,18 +41,6 @@ _PROGRESS = (
     "consumed_valid_samples",
     "num_floating_point_operations_so_far",
 )
-LOOPS_OWN_OPTIONS = (*_PROGRESS, "curr_iteration", "rank", "world_size")
-"""Fields of `args` that change as any job trains."""
-_SECTIONS = {
-    "checkpoint": "async_ckpt_use_cpu_shm ckpt_step dist_ckpt_optim_fully_reshardable finetune "
-    "load load_optim load_rng override_ckpt_iteration pretrained_checkpoint",
-    "train": "micro_batch_size train_iters",
-    "validation": "eval_interval",
-}
-"""The options that NTP sets, by their section of the run config."""
-_SECTION_OF = {name: section for section, names in _SECTIONS.items() for name in names.split()}
-_NEGATED_IN_ARGS = ("load_optim", "load_rng")
-_ONLY_IN_ARGS = () if _PRETRAIN_STARTS_SERVICES else ("override_ckpt_iteration",)
 
 
 def _state() -> dict[str, Any]:
@@ -79,10 +64,7 @@ def consumed_samples() -> int:
 
 
 def count_skipped_step_as(steps: int) -> None:
-    """Call this before the loop counts it, which that does by the replicas of its own world.
-
-    A loop that starts from `args` counts a skipped step only there.
-    """
+    """A loop that starts from `args` counts a skipped step only there."""
     calculator, state, args = num_microbatches_calculator, _state(), vars(get_args())
     counted = parallel_state.get_data_parallel_world_size() * args["micro_batch_size"]
     counted *= calculator.get_num_microbatches()
@@ -98,12 +80,7 @@ def count_skipped_step_as(steps: int) -> None:
 
 
 def samples_seen(step_result: tuple) -> int:
-    """In the step for which `train_step` has just returned this."""
     return step_result[8] if _HAS_TRAIN_STATE else LOOP.samples
-
-
-def last_step(args: Namespace, cfg: PretrainConfigContainer) -> int:
-    return cfg.train.train_iters or args.train_iters
 
 
 def set_progress(values: dict[str, Any]) -> None:
@@ -116,22 +93,15 @@ def set_progress(values: dict[str, Any]) -> None:
 
 
 def packed_lengths() -> torch.Tensor | None:
-    """The sums of this step's sequence lengths and their squares, for the count of operations."""
     return getattr(training, "_seqlen_stats_in_iteration", None)
 
 
-def _interval_timer() -> Any:
-    return get_timers()("interval-time", log_level=0)
+def timers() -> Any:
+    return get_timers()
 
 
-def seconds_in_log_interval() -> float:
-    """Without the synchronisation that the timer's own methods make."""
-    timer = _interval_timer()
-    return timer._elapsed + (time.time() - timer._start_time) * timer._started
-
-
-def add_to_log_interval(seconds: float) -> None:
-    _interval_timer()._elapsed += seconds
+def writers() -> tuple[Any, Any]:
+    return global_vars.get_tensorboard_writer(), global_vars.get_wandb_writer()
 
 
 def arguments_of_pretrain(*args: Any, **kwargs: Any) -> dict[str, Any]:
@@ -152,10 +122,6 @@ def add_skipped_samples(count: int) -> None:
     state["skipped_train_samples"] = max(state["skipped_train_samples"] + count, 0)
 
 
-def batch_calculator() -> Any:
-    return num_microbatches_calculator._GLOBAL_NUM_MICROBATCHES_CALCULATOR
-
-
 def count_duration_from(launched: float) -> None:
     training._TRAIN_START_TIME = launched
     # `pretrain` has a collective that only ranks with this set take part in, and it sets it.
@@ -164,12 +130,10 @@ def count_duration_from(launched: float) -> None:
 
 
 def set_random_seed(seed: int) -> None:
-    """As at start-up: each rank derives its generators' seeds from this one."""
     initialize._set_random_seed(seed, te_rng_tracker=get_args().te_rng_tracker)
 
 
 def request_exit() -> None:
-    """As if this rank had received the exit signal."""
     global_vars.get_signal_handler()._signal_received = True
 
 
@@ -206,7 +170,6 @@ def reuse_tokenizer(tokenizer: Any) -> Any:
 
 
 def enter(args: Namespace, cfg: PretrainConfigContainer) -> None:
-    """Make `pretrain` callable again after `leave`."""
     if _PARSER_STARTS_SERVICES:
         global_vars.set_global_variables(args)
     else:
@@ -214,22 +177,23 @@ def enter(args: Namespace, cfg: PretrainConfigContainer) -> None:
     register_config(cfg)
 
 
-def transforms_model(cfg: PretrainConfigContainer) -> bool:
-    """Whether `pretrain` does more to what the builder returns than to wrap it."""
-    names = "pre_wrap_hooks", "post_wrap_hooks", "transformations"
-    return any(getattr(cfg.model, name, None) for name in names)
+def tracker_in(directory: str) -> str:
+    return checkpointing.get_checkpoint_tracker_filename(directory)
 
 
-def non_persistent_directory(args: Namespace, directory: str) -> str | None:
-    """For a job that saves to, or loads from, `directory`."""
-    if args.non_persistent_ckpt_type != "global":
-        return None
-    beside = os.path.join(directory, checkpointing._NON_PERSISTENT_CKPT_SUBDIR)
-    return args.non_persistent_global_ckpt_dir or beside
+def iteration_saved(iteration: int, *args: Any, **kwargs: Any) -> int:
+    return iteration
+
+
+def finish_saves() -> None:
+    training.maybe_finalize_async_save(blocking=True)
+
+
+def abandon_saves() -> None:
+    async_saves.abandon()
 
 
 def save_now(*args: Any, **kwargs: Any) -> None:
-    """The arguments are those of `checkpoint_and_decide_exit`."""
     given = inspect.signature(training.checkpoint_and_decide_exit).bind(*args, **kwargs).arguments
     training.save_checkpoint_and_time(given.pop("iteration"), **given)
 
@@ -238,7 +202,7 @@ def has_pending_save() -> bool:
     return bool(get_args().async_save) and not async_utils.is_empty_async_queue()
 
 
-def _close_writers() -> None:
+def close_writers() -> None:
     if writer := global_vars.get_tensorboard_writer():
         writer.close()
     if wandb := global_vars.get_wandb_writer():
@@ -246,34 +210,14 @@ def _close_writers() -> None:
     global_vars._GLOBAL_TENSORBOARD_WRITER = global_vars._GLOBAL_WANDB_WRITER = None
 
 
-def silence() -> None:
-    """Log nothing more until Megatron's loop is left."""
-    _close_writers()
-    sys.stdout = io.StringIO()
-
-
 def leave() -> None:
-    """Drop Megatron's global state, with the parts that its own clean-up misses."""
-    _close_writers()
+    """With the parts that Megatron's own clean-up misses."""
+    close_writers()
     training.destroy_global_state()
     destroy_moe_metrics_tracker()
     if (lengths := packed_lengths()) is not None:
         lengths.zero_()  # of a step that was cut short
     LOOP.progress.clear()
-
-
-@contextmanager
-def restored_afterwards(*objects: Any) -> Iterator[None]:
-    """Whatever is assigned to the objects' attributes inside the block is undone."""
-
-    def restore(target: Any, attributes: dict[str, Any]) -> None:
-        vars(target).clear()
-        vars(target).update(attributes)
-
-    with ExitStack() as stack:
-        for target in objects:
-            stack.callback(restore, target, dict(vars(target)))
-        yield
 
 
 @contextmanager
@@ -291,54 +235,3 @@ def model_config(args: Namespace) -> Any:
     if args.hybrid_layer_pattern:
         return argument_utils.hybrid_config_from_args(args)
     return argument_utils.gpt_config_from_args(args)
-
-
-def configs(args: Namespace, cfg: PretrainConfigContainer) -> dict[str, Any]:
-    """All that holds the job's options, by name."""
-    sections = {name: each for name, each in vars(cfg).items() if dataclasses.is_dataclass(each)}
-    sections = {f"{name} options": each for name, each in sections.items() if name != "model"}
-    # On 0.20, a script with its own model provider has no model config.
-    models = {"model options": cfg.model.transformer, "builder options": cfg.model} if cfg.model else {}
-    return {"args": args, "model options": args} | models | sections
-
-
-def require_options(args: Namespace, cfg: PretrainConfigContainer) -> None:
-    """An option that has been renamed would be set in vain."""
-    lacks = [
-        f"{section}.{name}"
-        for name, section in _SECTION_OF.items()
-        if not hasattr(args if name in _ONLY_IN_ARGS else getattr(cfg, section), name)
-    ]
-    offers.refuse([f"the option {name}" for name in lacks])
-
-
-def set_options(args: Namespace, cfg: PretrainConfigContainer, **options: Any) -> None:
-    """In `args` and in the run config, as releases read either. Start-up has looked for each."""
-    for name, value in options.items():
-        if name not in _ONLY_IN_ARGS:
-            setattr(getattr(cfg, _SECTION_OF[name]), name, value)
-        if name in _NEGATED_IN_ARGS:
-            setattr(args, f"no_{name}", not value)
-        if name in args:
-            setattr(args, name, value)
-
-
-def set_model_options(args: Namespace, cfg: PretrainConfigContainer, **options: Any) -> None:
-    for name, value in options.items():
-        holders = [
-            each for each in (args, configs(args, cfg)["model options"]) if hasattr(each, name)
-        ]
-        offers.refuse([] if holders else [f"the option {name}"])
-        for holder in holders:
-            setattr(holder, name, value)
-
-
-@contextmanager
-def with_micro_batch_size(cfg: PretrainConfigContainer, size: int) -> Iterator[None]:
-    """A script reads it to learn the shape of what its TP group's first rank will send."""
-    args, before = get_args(), get_args().micro_batch_size
-    set_options(args, cfg, micro_batch_size=size)
-    try:
-        yield
-    finally:
-        set_options(args, cfg, micro_batch_size=before)

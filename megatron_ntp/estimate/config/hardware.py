@@ -36,7 +36,7 @@ class Hardware(Settings, frozen=True, kw_only=True):
         return replace(self, domain_size=size) if size else self
 
 
-def _built_in() -> dict[str, Any]:
+def built_in_hardware() -> dict[str, Any]:
     return read_yaml(Path(__file__).with_name("hardware.yaml"))
 
 
@@ -44,13 +44,13 @@ def hardware_like(gpu: tuple[str, int] | None) -> Hardware:
     """For a GPU of this name and so many bytes. Any other, or none, is taken for an H100."""
     if gpu is None:
         return load_hardware("h100")
-    name = next((each for each in _built_in() if each in gpu[0].lower()), "h100")
+    name = next((each for each in built_in_hardware() if each in gpu[0].lower()), "h100")
     return replace(load_hardware(name), memory_gib=gpu[1] / GIB)
 
 
 def load_hardware(name: str, folder: Path = Path()) -> Hardware:
     """A built-in GPU, or a YAML file in `folder`, which may start from one with `base`."""
-    built_in = _built_in()
+    built_in = built_in_hardware()
     if name.lower() in built_in:
         entries = built_in[name.lower()].section()
     elif (folder / name).is_file():

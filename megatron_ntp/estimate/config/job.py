@@ -65,8 +65,7 @@ def _check_parallelism(flags: Mapping[str, Any], model: Model, spec: JobSpec) ->
         raise UserError(
             f"tensor-model-parallel-size {tp} does not divide {model.heads} heads, "
             f"{model.kv_heads} query groups and {model.ffn} FFN columns"
-            + f" ({model.shared_ffn} in the shared expert)"
-            * bool(model.shared_ffn)
+            + f" ({model.shared_ffn} in the shared expert)" * bool(model.shared_ffn)
             + "".join(f", and a mixer's {mixer.groups} groups" for mixer in model.mixers)
         )
     if (min_tp := flags.get("ntp_min_tp_size") or 1) > tp:
@@ -357,8 +356,7 @@ class Job:
     def parameters(self, team: TeamShape, stage: int) -> HeldParameters:
         model, layers, experts = self.model, self.stages[stage], self.expert_share(team)
         return HeldParameters(
-            model.layer_parameters(team.degree, layers)
-            + self.table_parameters(team, stage),
+            model.layer_parameters(team.degree, layers) + self.table_parameters(team, stage),
             layers.blocks(EXPERTS) * experts.experts * model.expert_parameters(experts.columns),
         )
 

@@ -57,7 +57,9 @@ def mixers_in(blocks: str, flags: Mapping[str, Any], hidden: int) -> tuple[Mixer
     if DELTA_NET in blocks:
         names = "num_value_heads", "value_head_dim", "num_key_heads", "key_head_dim"
         given = (flags.get(f"linear_{name}") for name in names)
-        heads, size, groups, state = (a or b for a, b in zip(given, (32, 128, 16, 128), strict=True))
+        heads, size, groups, state = (
+            a or b for a, b in zip(given, (32, 128, 16, 128), strict=True)
+        )
         mixers.append(Mixer(heads, size, groups, state, is_delta_net=True))
     for mixer in (mixer for mixer in mixers if not mixer.heads or mixer.heads % mixer.groups):
         flag = "linear-num-key-heads" if mixer.is_delta_net else "mamba-num-groups"

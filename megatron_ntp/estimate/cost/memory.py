@@ -37,7 +37,9 @@ def _block_bytes(job: Job, team: TeamShape, block: str) -> float:
         columns = share.shared_ffn * kept("moe", "shared_experts")
         split, experts = (size * (1 + model.gated) + operand) * columns, job.expert_share(team)
         inner = (size * (1 + model.gated) + operand * kept("moe_act")) * experts.columns
-        routed = experts.experts * experts.rows * (operand * model.expert_width + inner) * kept("moe")
+        routed = (
+            experts.experts * experts.rows * (operand * model.expert_width + inner) * kept("moe")
+        )
     else:
         mixer = model.mixer(block, team.degree)
         split = size * (mixer.projected + 2 * mixer.inner) + operand * mixer.inner

@@ -77,13 +77,12 @@ class Timing:
         return total(products, Passes(forward, backward))
 
     def _projections(self, block: str) -> Passes:
-        return total(
-            _NOTHING,
-            *(
-                self._gpu.linear(*sides, self._own_tokens if whole else self._tokens, self._model.fp8)
-                for *sides, whole in self._model.matrices(block, self._team.degree)
-            ),
+        model, gpu = self._model, self._gpu
+        products = (
+            gpu.linear(inputs, outputs, self._own_tokens if whole else self._tokens, model.fp8)
+            for inputs, outputs, whole in model.matrices(block, self._team.degree)
         )
+        return total(_NOTHING, *products)
 
     @cached_property
     def _residual(self) -> Passes:

@@ -16,8 +16,9 @@ from megatron_ntp.config import NtpConfig
 from megatron_ntp.console import say
 from megatron_ntp.errors import UserError
 from megatron_ntp.health.error_reports import describe
+from megatron_ntp.trainers.common.refusals import rejections
 from megatron_ntp.trainers.megatron_lm import fallbacks
-from megatron_ntp.trainers.megatron_lm.arguments import ArgumentChecks, rejections
+from megatron_ntp.trainers.megatron_lm.arguments import ArgumentChecks
 
 # These are checked against Transformer Engine, which may be missing here and present in the job.
 _NEEDS_TE = {

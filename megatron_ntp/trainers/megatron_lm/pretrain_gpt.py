@@ -17,14 +17,18 @@ from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.rerun_state_machine import get_rerun_state_machine
 from megatron.core.utils import StragglerDetector, get_attr_wrapped_model, get_batch_on_this_cp_rank
 from megatron.training import get_args, get_tokenizer, pretrain
-from megatron.training.argument_utils import gpt_config_from_args, hybrid_config_from_args, pretrain_cfg_container_from_args
+from megatron.training.argument_utils import (
+    gpt_config_from_args,
+    hybrid_config_from_args,
+    pretrain_cfg_container_from_args,
+)
 from megatron.training.arguments import parse_and_validate_args
 from megatron.training.training import update_seqlen_stats_from_cu_seqlens
 from megatron.training.utils import get_blend_and_blend_per_split, is_first_or_last_pipeline_stage
 
 from megatron_ntp.errors import UserError
 from megatron_ntp.features.supported import packs_sequences
-from megatron_ntp.trainers.megatron_lm.arguments import rejections
+from megatron_ntp.trainers.common.refusals import rejections
 
 _STRAGGLERS = StragglerDetector()
 _TOKEN_FIELDS = ("tokens", "labels", "position_ids", "loss_mask")
@@ -163,7 +167,9 @@ def main(forward: Any = forward_step) -> None:
     for flag in (flag for flag, is_given in beyond_this_script.items() if is_given):
         raise UserError(f"{flag} needs Megatron-LM's own pretrain_gpt.py as this job's script")
     with rejections():
-        describe_model = hybrid_config_from_args if args.hybrid_layer_pattern else gpt_config_from_args
+        describe_model = (
+            hybrid_config_from_args if args.hybrid_layer_pattern else gpt_config_from_args
+        )
         config = pretrain_cfg_container_from_args(args, describe_model(args))
         if hasattr(config, "validate"):
             config.validate()

@@ -5,27 +5,23 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from megatron.training import get_args
+from megatron.core import parallel_state
+from megatron.training import get_args, training
 from megatron.training.config import PretrainConfigContainer
 
 from megatron_ntp import device
 from megatron_ntp.compat import lookup, patches
-from megatron_ntp.compat.megatron_lm import async_saves, parsed_flags, release
-from megatron_ntp.engine.generation import Generation
-from megatron_ntp.engine.states import RankState
+from megatron_ntp.compat.megatron_lm import release
 from megatron_ntp.engine.supervisor import Supervisor
-from megatron_ntp.engine.trainer import Loop
-from megatron_ntp.errors import UnknownLoop, UserError
-from megatron_ntp.estimate.cost import running
-from megatron_ntp.features import table as features
-from megatron_ntp.layout.job import JobSpec
-from megatron_ntp.trainers.megatron_lm.arguments import ArgumentChecks, rejections
-from megatron_ntp.trainers.megatron_lm.callbacks import Callbacks
-from megatron_ntp.trainers.megatron_lm.datasets import Datasets
-from megatron_ntp.trainers.megatron_lm.degraded_loop import DegradedLoop
-from megatron_ntp.trainers.megatron_lm.healthy_loop import HealthyLoop
-from megatron_ntp.trainers.megatron_lm.loop import Launch
-from megatron_ntp.trainers.megatron_lm.observer import Observer
+from megatron_ntp.engine.trainer import Built
+from megatron_ntp.errors import UnknownLoop
+from megatron_ntp.trainers.common.callbacks import Callbacks
+from megatron_ntp.trainers.common.datasets import Datasets
+from megatron_ntp.trainers.common.launch import Launch
+from megatron_ntp.trainers.common.loop import TrainerLoop
+from megatron_ntp.trainers.common.refusals import rejections
+from megatron_ntp.trainers.common.trainer import ScriptTrainer
+from megatron_ntp.trainers.megatron_lm.arguments import ArgumentChecks
 
 # Parameters of `pretrain()` by which a script takes a part of the loop into its own hands.
 _OWN_LOOP = (
@@ -44,78 +40,83 @@ def _keeps_vocab(cfg: PretrainConfigContainer) -> bool:
     )
 
 
-class MegatronLm:
-    """A `Trainer`, and a handler of patches for the life of the process."""
+def _place_of_datasets(provider: Any, *args: Any, **kwargs: Any) -> tuple[Any, bool]:
+    place = (
+        parallel_state.get_tensor_model_parallel_rank() == 0,
+        parallel_state.get_pipeline_model_parallel_rank(),
+        parallel_state.get_pipeline_model_parallel_world_size(),
+        parallel_state.get_virtual_pipeline_model_parallel_world_size(),
+        getattr(provider, "keywords", {}).get("vp_stage"),
+    )
+    return place, getattr(provider, "is_distributed", False)
 
-    def __init__(self, supervisor: Supervisor, checks: ArgumentChecks, launched: float) -> None:
+
+class _SetUp:
+    def __init__(self, loop: TrainerLoop) -> None:
+        self._loop = loop
+        if loop.args.async_save and device.has_lost_a_neighbour():
+            # The checkpoint worker could not open tensors by their GPU's number, so it gets copies.
+            loop.launch.set_options(async_ckpt_use_cpu_shm=True)
+
+    @patches.handles("setup_model_and_optimizer")
+    def set_up_model(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Built:
+        self._loop.hooks.begin_model()
+        self._loop.model_is_ready(built := Built(*stock(*args, **kwargs)))
+        return built
+
+    @patches.handles("init_persistent_async_worker")
+    def start_save_worker(self, stock: Callable[..., None], rank: int, *args: Any) -> None:
+        # The worker takes this number, modulo the GPUs, for its device.
+        stock(device.current().index or 0, *args)
+
+
+class MegatronLm:
+    """A handler of patches, for the life of the process."""
+
+    def __init__(
+        self,
+        supervisor: Supervisor,
+        checks: ArgumentChecks,
+        launched: float,
+        start_device: Callable[[], None],
+    ) -> None:
+        self._start_device = start_device
         self._supervisor, self._checks, self._launched = supervisor, checks, launched
         self._world_size = int(os.environ["WORLD_SIZE"])
         self._tokenizer: Any = None
-        self._has_run = False
-        self.description: str | None = None
-        self.iteration = 0
-        """At which a stock job ended."""
-
-    def refuse_other_loops(self) -> None:
-        """Call this before anything that only a script's training does."""
-        if self._supervisor.life.state is RankState.STARTING:
-            raise UnknownLoop("it sets up torch.distributed, or trains, before calling pretrain()")
 
     @patches.handles("pretrain")
     def pretrain(
         self, stock: Callable[..., None], cfg: PretrainConfigContainer, *rest: Any, **kwargs: Any
     ) -> None:
-        supervisor = self._supervisor
-        if supervisor.life.state is not RankState.STARTING:
-            raise UserError("the script calls pretrain() twice; NTP runs one job for each launch")
+        self._start_device()
+        supervisor, args = self._supervisor, get_args()
+        trainer = ScriptTrainer(supervisor, args, _keeps_vocab(cfg), self._checks.stock_reruns)
+        self._job = trainer.job
         release.register_config(cfg)
         release.count_duration_from(self._launched)
-        self._args = args = get_args()
-        self.job = JobSpec.from_flags(vars(args), self._world_size, _keeps_vocab(cfg))
-        self.collective_timeout = 60.0 * args.distributed_timeout_minutes
-        self.saves_at_a_nan = bool(args.save) and self._checks.stock_reruns
         if not supervisor.config.enabled:
-            supervisor.join_stock_job(self)
-            with patches.handled_by(Observer(supervisor.link, 0, supervisor.drills)):
-                try:
-                    return stock(cfg, *rest, **kwargs)
-                finally:
-                    self.iteration = release.iteration()
+            return trainer.watch_stock_job(release, partial(stock, cfg, *rest, **kwargs))
         given = release.arguments_of_pretrain(cfg, *rest, **kwargs)
         for name in (name for name in _OWN_LOOP if given.get(name)):
             raise UnknownLoop(f"it gives pretrain() its own {name}")
-        release.require_options(args, cfg)
         with rejections():
             self._tokenizer = release.nominal_tokenizer(cfg)
-        self._provider = given["train_valid_test_dataset_provider"]
-        flags = vars(args) | {"global_batch_size": parsed_flags.last_batch_size(args)}
-        can_interleave = "vp_stage" in lookup.parameters(self._provider)
-        self.description = running.describe(
-            flags, self.job, supervisor.config, device.kind(), can_interleave
-        )
+        provider = given["train_valid_test_dataset_provider"]
+        build_datasets = partial(training.build_train_valid_test_datasets, provider)
         callbacks = Callbacks(release.share_callback_manager(given))
-        run = partial(stock, given.pop("cfg_container"), **given)
-        self._launch = Launch(supervisor, args, cfg, run, Datasets(), callbacks, self._launched)
-        with patches.handled_by(self._launch.datasets):
-            supervisor.run(self)
-
-    def keeps_stages(self) -> bool:
-        return self._supervisor.config.enabled and self._launch.callbacks.may_have_hooked_layers
-
-    def build_datasets(self) -> None:
-        self._launch.datasets.build_ahead(self._provider)
-
-    def open(self, generation: Generation) -> Loop:
-        self._has_run = True
-        return (DegradedLoop if generation.is_degraded else HealthyLoop)(self._launch, generation)
-
-    def reset(self) -> None:
-        if self._has_run:
-            if self._args.async_save:
-                async_saves.abandon()
-            features.reset_global_state(self._args)
-        self._launch.callbacks.forget_generation()
-        release.leave()
+        launch = Launch(
+            supervisor=supervisor,
+            launched=self._launched,
+            args=args,
+            cfg=cfg,
+            state=release,
+            pretrain=partial(stock, given.pop("cfg_container"), **given),
+            datasets=Datasets(build_datasets, _place_of_datasets),
+            callbacks=callbacks,
+            set_up=_SetUp,
+        )
+        trainer.run(launch, can_interleave="vp_stage" in lookup.parameters(provider))
 
     @patches.handles("PretrainConfigContainer.get_model_world_size")
     def get_model_world_size(self, stock: Callable[..., int], cfg: PretrainConfigContainer) -> int:
@@ -129,7 +130,7 @@ class MegatronLm:
         """Megatron's batch arithmetic stays at the nominal DP, also on another grid."""
         if self._tokenizer is not None and model_world_size == self._world_size:
             model = cfg.model.transformer
-            model_world_size //= self.job.tp * self.job.pp
+            model_world_size //= self._job.tp * self._job.pp
             model_world_size *= (
                 model.tensor_model_parallel_size * model.pipeline_model_parallel_size
             )

@@ -1,4 +1,4 @@
-"""Lets Megatron-Bridge be imported without the packages that pretraining a language model never runs.
+"""Lets Megatron-Bridge be imported without the packages that its pretraining never runs.
 
 They are for images, diffusion, fine-tuning and quantization. Only Bridge can import them, and all
 that is in them fails when a function calls it.
@@ -11,8 +11,14 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 _ABSENT = (
-    "datasets diffusers megatron.energon modelopt peft torchvision webdataset"
-).split()
+    "datasets",
+    "diffusers",
+    "megatron.energon",
+    "modelopt",
+    "peft",
+    "torchvision",
+    "webdataset",
+)
 _ALWAYS_CALLED = (
     "get_tensor_shapes_adjust_fn_for_distillation",
     "restore_sharded_modelopt_state",

@@ -23,7 +23,10 @@ def chunk_gated_delta_rule(
     decay, rate = decay_between(g), beta.float().transpose(1, 2)[..., None]
     # Each time writes its value, less what the earlier ones' writes already give for its key.
     written = torch.linalg.solve_triangular(
-        rate * products(k, k) * decay, rate * v.float().transpose(1, 2), upper=False, unitriangular=True
+        rate * products(k, k) * decay,
+        rate * v.float().transpose(1, 2),
+        upper=False,
+        unitriangular=True,
     )
     outputs = products(q, k) * decay @ written * k.size(-1) ** -0.5
     return outputs.transpose(1, 2).contiguous().to(q.dtype), None

@@ -1,7 +1,7 @@
 """Keeps datasets from one generation to the next, so that no recovery waits for their set-up.
 
-Only a TP group's first rank reads data. Its second, which takes over from it, has the datasets
-too; and a process that joins later builds them while the others train.
+Where only a TP group's first rank reads data, its second, which takes over from it, has the
+datasets too. A process that joins later builds them while the others train.
 """
 
 from collections.abc import Callable
@@ -11,7 +11,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
-from megatron.training import training
 
 from megatron_ntp import device
 from megatron_ntp.compat.data import building_if
@@ -37,36 +36,33 @@ def _would_read_as_first_tp_rank(builder: Any) -> bool:
 class Datasets:
     """Remembers what the script's provider and Megatron's builder have made, for the process."""
 
-    def __init__(self) -> None:
+    def __init__(self, build: Callable[[], Any], place_of: Callable[..., tuple[Any, bool]]) -> None:
+        """`place_of` takes the arguments of `build_train_valid_test_datasets`, which `build` calls.
+
+        It returns all that the provider's answer depends on, and whether that has barriers.
+        """
+        self._build, self._place_of = build, place_of
         self._provided: dict[Any, Any] = {}
         self._built: dict[str, Any] = {}
         self._all_take_part = False
         self.training_set: Any = None
 
-    def build_ahead(self, provider: Any) -> None:
+    def build_ahead(self) -> None:
         """Outside any world, once the job has written its index files."""
         # A provider that cannot do without a world is called again when there is one.
         with suppress(Exception):
-            training.build_train_valid_test_datasets(provider)
+            self._build()
 
     @handles("build_train_valid_test_datasets")
     def build_train_valid_test_datasets(
-        self, stock: Callable[..., Any], provider: Any, *args: Any, **kwargs: Any
+        self, stock: Callable[..., Any], *args: Any, **kwargs: Any
     ) -> Any:
         if not dist.is_initialized():
-            return stock(provider, *args, **kwargs)
-        place = (
-            parallel_state.get_tensor_model_parallel_rank() == 0,
-            parallel_state.get_pipeline_model_parallel_rank(),
-            parallel_state.get_pipeline_model_parallel_world_size(),
-            parallel_state.get_virtual_pipeline_model_parallel_world_size(),
-            getattr(provider, "keywords", {}).get("vp_stage"),
-        )
-        # Such a provider has barriers, so all call it or none does.
-        self._all_take_part = getattr(provider, "is_distributed", False)
+            return stock(*args, **kwargs)
+        place, self._all_take_part = self._place_of(*args, **kwargs)
         lacks = place not in self._provided
         if _anyone(lacks) if self._all_take_part else lacks:
-            self._provided[place] = stock(provider, *args, **kwargs)
+            self._provided[place] = stock(*args, **kwargs)
         self.training_set = self._provided[place][0]
         return self._provided[place]
 

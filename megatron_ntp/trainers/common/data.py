@@ -1,19 +1,17 @@
-"""Has Megatron-LM's dataloaders draw this rank's share of each step, in stock's order."""
+"""Has the trainer's dataloaders draw this rank's share of each step, in stock's order."""
 
 import copy
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any
 
-from megatron.training import get_args
-
 from megatron_ntp.compat.data import LoaderWorkers
-from megatron_ntp.compat.megatron_lm import release
+from megatron_ntp.compat.mcore import trackers
 from megatron_ntp.compat.patches import handles
 from megatron_ntp.engine import samplers
 from megatron_ntp.engine.assignment import Assigner
 from megatron_ntp.layout import batch
-from megatron_ntp.trainers.megatron_lm.datasets import Datasets
+from megatron_ntp.trainers.common.launch import Launch
 
 
 class _HeldBack:
@@ -36,8 +34,9 @@ class _HeldBack:
 class DataFeed:
     """Has one generation's data loaders draw what the assigner gives this rank."""
 
-    def __init__(self, assigner: Assigner, is_degraded: bool, datasets: Datasets) -> None:
-        self.assigner, self._is_degraded, self._datasets = assigner, is_degraded, datasets
+    def __init__(self, assigner: Assigner, is_degraded: bool, launch: Launch) -> None:
+        self.assigner, self._is_degraded, self._datasets = assigner, is_degraded, launch.datasets
+        self._args, self._state = launch.args, launch.state
         self._held_back: list[_HeldBack] = []
         self._workers = LoaderWorkers()
         self._is_training_loader = False
@@ -45,14 +44,19 @@ class DataFeed:
 
     @handles("build_pretraining_data_loader")
     def build_pretraining_data_loader(
-        self, stock: Callable[..., Any], dataset: Any, consumed_samples: int
+        self,
+        stock: Callable[..., Any],
+        dataset: Any,
+        consumed_samples: int,
+        *rest: Any,
+        **kwargs: Any,
     ) -> Any:
         is_for_training = dataset is not None and dataset is self._datasets.training_set
-        offset = consumed_samples - release.progress()["consumed_train_samples"]
+        offset = consumed_samples - self._state.consumed_samples()
 
         def build() -> Any:
             self._is_training_loader = is_for_training
-            loader = stock(dataset, release.progress()["consumed_train_samples"] + offset)
+            loader = stock(dataset, self._state.consumed_samples() + offset, *rest, **kwargs)
             self._workers.track(loader)
             return loader
 
@@ -67,14 +71,14 @@ class DataFeed:
         if not self._build_training_loader:
             return None
         loader, order = self._direct_reader
-        indices = order(first, get_args().micro_batch_size)
+        indices = order(first, self._args.micro_batch_size)
         return loader.collate_fn([loader.dataset[index] for index in indices or ()])
 
     @cached_property
     def _direct_reader(self) -> tuple[Any, samplers.Order]:
         """A loader that is never started, and the order in which the others draw."""
         assert self._build_training_loader
-        args, total = get_args(), len((loader := self._build_training_loader()).dataset)
+        args, total = self._args, len((loader := self._build_training_loader()).dataset)
         if args.dataloader_type != "cyclic":
             return loader, samplers.wrapping_around(total)
         replicas = args.data_parallel_size
@@ -116,16 +120,16 @@ class DataFeed:
         sizes = total_samples, consumed_samples, micro_batch_size
         if self.assigner.is_stock:
             return stock(dataset, *sizes, **kwargs)
-        replicas = get_args().data_parallel_size
+        replicas = self._args.data_parallel_size
         order = samplers.in_shuffled_epochs(total_samples, micro_batch_size, replicas)
         return self._share_sampler(*sizes, order)
 
     def _share_sampler(
         self, total: int, consumed: int, micro_batch_size: int, order: samplers.Order
     ) -> samplers.ShareSampler:
-        args, assigner, first_step = get_args(), self.assigner, release.iteration() + 1
+        args, assigner, first_step = self._args, self.assigner, self._state.iteration() + 1
         # A copy, because the loader's workers run ahead of training.
-        calculator = copy.copy(release.batch_calculator())
+        calculator = copy.copy(trackers.batch_calculator())
 
         def in_training(consumed: int, steps: int) -> batch.Share:
             calculator.update(consumed, consistency_check=False)

@@ -1,52 +1,51 @@
-"""Megatron-LM's loop on a healthy rank, which also loads, saves, evaluates and logs."""
+"""A trainer's loop on a healthy rank, which also loads, saves, evaluates and logs."""
 
+import io
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from megatron.training import async_utils, global_vars
 
 from megatron_ntp import device
-from megatron_ntp.compat.megatron_lm import async_saves, release
+from megatron_ntp.compat.megatron_lm import async_saves
 from megatron_ntp.compat.patches import handles
 from megatron_ntp.engine.generation import Generation
-from megatron_ntp.engine.trainer import LoopState
+from megatron_ntp.engine.trainer import Built, LoopState
 from megatron_ntp.layout import experts
 from megatron_ntp.model.language_model import config_at_degree
-from megatron_ntp.trainers.megatron_lm import checkpoints
-from megatron_ntp.trainers.megatron_lm.log_state import LogState
-from megatron_ntp.trainers.megatron_lm.loop import Launch, MegatronLoop
-from megatron_ntp.trainers.megatron_lm.make_up_steps import MakeUpSteps
-from megatron_ntp.trainers.megatron_lm.observer import Observer
-from megatron_ntp.trainers.megatron_lm.publishing import Author, Publisher
+from megatron_ntp.trainers.common import checkpoints
+from megatron_ntp.trainers.common.launch import Launch
+from megatron_ntp.trainers.common.log_state import LogState
+from megatron_ntp.trainers.common.loop import TrainerLoop
+from megatron_ntp.trainers.common.make_up_steps import MakeUpSteps
+from megatron_ntp.trainers.common.observer import Observer
+from megatron_ntp.trainers.common.publishing import Author, Publisher
 
 
-class HealthyLoop(MegatronLoop):
+class HealthyLoop(TrainerLoop):
     def __init__(self, launch: Launch, generation: Generation) -> None:
         super().__init__(launch, generation)
-        args, cfg = self.args, self.cfg
         self._author = Author.of(launch.supervisor.job_name, launch.launched, generation.number)
-        self._log_state = LogState(generation.cleanup)
+        self._log_state = LogState(generation.cleanup, launch.state)
         self._already_saved = [0, 0]
         """The last steps that have a persistent checkpoint, and a non-persistent one."""
         self._last_begun_save, self._owes_a_save = 0, False
         self._samples: int | None = None
         """In the last step."""
+        self._make_up_steps = MakeUpSteps(launch)
         if not self.is_nominal:
             self._fall_back()
-        if args.async_save and device.has_lost_a_neighbour():
-            # The checkpoint worker could not open tensors by their GPU's number, so it gets copies.
-            release.set_options(args, cfg, async_ckpt_use_cpu_shm=True)
-        release.enter(args, cfg)
-        if args.rank == 0:
-            checkpoints.fence(self._author)
+        launch.state.enter(self.args, self.cfg)
+        if dist.get_rank() == 0:
+            checkpoints.fence(launch, self._author)
         if generation.resume:
-            checkpoints.load_nothing(args, cfg)
+            checkpoints.load_nothing(launch)
         elif generation.has_trained:
-            checkpoints.load_latest(args, cfg, launch.launched, generation.cleanup)
+            checkpoints.load_latest(launch, generation.cleanup)
 
     def _fall_back(self) -> None:
         """To a smaller even grid, as no team is whole."""
@@ -57,14 +56,24 @@ class HealthyLoop(MegatronLoop):
             grid = experts.stock_grid(sum(generation.team_degrees), *nominal)
         narrow = vars(config_at_degree(model, generation.degree, *grid))
         changed = {k: v for k, v in narrow.items() if v is not getattr(model, k, v)}
-        release.set_model_options(args, self.cfg, **changed)
-        release.set_options(args, self.cfg, dist_ckpt_optim_fully_reshardable=True)
+        self.launch.set_model_options(**changed)
+        self.launch.set_options(dist_ckpt_optim_fully_reshardable=True)
 
     def handlers(self) -> list[object]:
-        supervisor, generation = self.launch.supervisor, self.generation
-        observer = Observer(supervisor.link, generation.number, supervisor.drills)
-        handlers = [self._log_state, Publisher(generation, self._author), observer, self]
-        return handlers + ([MakeUpSteps(self.cfg)] if self.hooks.assigner.policy == "auto" else [])
+        launch, generation = self.launch, self.generation
+        observer = Observer(launch.supervisor, generation.number, launch.state)
+        handlers = [
+            self._log_state,
+            observer,
+            self,
+            Publisher(generation, self._author, launch.state),
+        ]
+        return handlers + [self._make_up_steps] * (self.hooks.assigner.policy == "auto")
+
+    def model_is_ready(self, built: Built) -> None:
+        super().model_is_ready(built)
+        if self.hooks.assigner.policy == "auto":
+            self._make_up_steps.start(built.scheduler)
 
     # What the engine asks.
 
@@ -75,29 +84,31 @@ class HealthyLoop(MegatronLoop):
         super().load_state(states)
         state = states[-1]
         self._log_state.load_state(state["log"])
-        saved = checkpoints.saved_since(self.launch.launched) if dist.get_rank() == 0 else [0, 0]
+        saved = checkpoints.saved_by(self.launch) if dist.get_rank() == 0 else [0, 0]
         dist.all_reduce(last := torch.tensor(saved, device=device.current()))
         self._already_saved = last.tolist()
         self._last_begun_save = state["save"]
         self._owes_a_save = self._last_begun_save > self._already_saved[0]
 
     def finish_saving(self) -> None:
-        self.finish_save(async_utils.maybe_finalize_async_save, blocking=True)
+        self.launch.state.finish_saves()
 
     def request_exit(self) -> None:
-        release.request_exit()
+        self.launch.state.request_exit()
 
     def log_scalars(self, scalars: dict[str, float], iteration: int) -> None:
         if iteration % self.args.tensorboard_log_interval:
             return
-        if writer := global_vars.get_tensorboard_writer():
+        writer, wandb = self.launch.state.writers()
+        if writer:
             for name, value in scalars.items():
                 writer.add_scalar(name, value, iteration)
-        if wandb := global_vars.get_wandb_writer():
+        if wandb:
             wandb.log(scalars, iteration)
 
     def silence(self) -> None:
-        release.silence()
+        self.launch.state.close_writers()
+        sys.stdout = io.StringIO()
 
     # The log.
 
@@ -132,33 +143,29 @@ class HealthyLoop(MegatronLoop):
     # Saves.
 
     @handles("save_checkpoint_and_time")
-    def save(self, stock: Callable[..., None], iteration: int, *args: Any, **kwargs: Any) -> None:
+    def save(self, stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        iteration = self.launch.state.iteration_saved(*args, **kwargs)
         if not (is_passing := bool(kwargs.get("non_persistent_ckpt"))):
             self._last_begun_save, self._owes_a_save = iteration, False
         if iteration != self._already_saved[is_passing]:  # a repeated step may have its checkpoint
-            with self.hooks.saving(iteration), checkpoints.naming_a_full_disk():
-                stock(iteration, *args, **kwargs)
+            with self.hooks.saving(iteration), checkpoints.naming_a_full_disk(self.launch):
+                stock(*args, **kwargs)
 
     @handles("checkpoint_and_decide_exit")
     def make_up_for_save(self, stock: Callable[..., bool], *args: Any, **kwargs: Any) -> bool:
         """A stop abandons one that is written in the background, so the next step has one too."""
         is_exiting = stock(*args, **kwargs)
         if self._owes_a_save and self.args.async_save:
-            release.save_now(*args, **kwargs)
+            self.launch.state.save_now(*args, **kwargs)
         return is_exiting
 
     @handles("maybe_finalize_async_save")
     def finish_save(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if not release.has_pending_save():
+        if not self.launch.state.has_pending_save():
             return stock(*args, **kwargs)
-        with self.hooks.saving(self.iteration()), checkpoints.naming_a_full_disk():
+        with self.hooks.saving(self.iteration()), checkpoints.naming_a_full_disk(self.launch):
             return stock(*args, **kwargs)
-
-    @handles("init_persistent_async_worker")
-    def start_save_worker(self, stock: Callable[..., None], rank: int, *args: Any) -> None:
-        # The worker takes this number, modulo the GPUs, for its device.
-        stock(device.current().index or 0, *args)
 
     @handles("schedule_async_save")
-    def schedule_save(self, stock: Callable[..., None], request: Any) -> None:
-        async_saves.schedule(stock, request)
+    def schedule_save(self, stock: Callable[..., None], *args: Any) -> None:
+        async_saves.schedule(partial(stock, *args[:-1]), request=args[-1])

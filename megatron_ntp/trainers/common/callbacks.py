@@ -18,7 +18,7 @@ class Callbacks:
     """For the life of the process."""
 
     def __init__(self, manager: Any) -> None:
-        """`manager` is Megatron's `CallbackManager`, or None if it has no callbacks."""
+        """`manager` is the trainer's `CallbackManager`, if it has one."""
         self._manager, namespaces = manager, {}
         if manager:
             functions: list[Callable[..., None]] = [
@@ -41,5 +41,5 @@ class Callbacks:
         return self.has(ONCE) and not self.script.has_started_without_hooks
 
     def forget_generation(self) -> None:
-        if self._manager:
-            set_attributes(self._manager.callback_context, **dict.fromkeys(_OF_A_GENERATION))
+        if context := getattr(self._manager, "callback_context", None):
+            set_attributes(context, **dict.fromkeys(_OF_A_GENERATION))

@@ -21,6 +21,7 @@ import torch.distributed as dist
 
 from megatron_ntp import background
 from megatron_ntp.compat.patches import handles
+from megatron_ntp.compat.trainer_state import TrainerState
 from megatron_ntp.engine.generation import Generation
 from megatron_ntp.protocol.messages import MayPublish
 
@@ -91,6 +92,15 @@ class Draft:
         first, *rest = Path(path).relative_to(self.root).parts
         return str(self.directory.joinpath(_CHECKPOINT if first == self.name else first, *rest))
 
+    def published(self, value: Any) -> Any:
+        """If that is a path in this draft, where it will be."""
+        if not (
+            isinstance(value, str) and self.root and Path(value).is_relative_to(self.directory)
+        ):
+            return value
+        first, *rest = Path(value).relative_to(self.directory).parts
+        return str(Path(self.root, self.name if first == _CHECKPOINT else first, *rest))
+
     def copy_tracker(self) -> None:
         """Megatron reads it to learn which checkpoint this one supersedes."""
         if self.tracker:
@@ -119,28 +129,29 @@ class Draft:
 class Publisher:
     """A handler of patches, on healthy ranks. Only the first rank learns of a tracker."""
 
-    def __init__(self, generation: Generation, author: Author) -> None:
-        self._generation, self._author = generation, author
+    def __init__(self, generation: Generation, author: Author, state: TrainerState) -> None:
+        self._generation, self._author, self._state = generation, author, state
         self._numbers, self._thread = itertools.count(), threading.get_ident()
         self._draft: Draft | None = None
         """The one that Megatron is writing or finalizing now."""
 
     @handles("save_checkpoint")
-    def save(self, stock: Callable[..., Any], iteration: int, *args: Any, **kwargs: Any) -> Any:
-        self._draft = Draft(iteration, self._author)
+    def save(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._draft = Draft(self._state.iteration_saved(*args, **kwargs), self._author)
         if on_saved := kwargs.pop("on_saved", None):
             self._draft.afterwards.append(on_saved)
-        result = stock(iteration, *args, **kwargs)
+        result = stock(*args, **kwargs)
         self._conclude()
         return result
 
     @handles("schedule_async_save")
-    def schedule(self, stock: Callable[..., None], request: Any) -> None:
+    def schedule(self, stock: Callable[..., None], *args: Any) -> None:
+        request = args[-1]
         if draft := self._draft:
             request.finalize_fns.insert(0, partial(self._take_up, draft))
             request.add_finalize_fn(self._conclude)
         self._draft = None
-        stock(request)
+        stock(*args)
 
     def _take_up(self, draft: Draft) -> None:
         self._draft = draft
@@ -196,12 +207,17 @@ class Publisher:
         draft.beside.append(path)
         return draft.in_place_of(path)
 
-    @handles("on_save_checkpoint_success")
-    def tell_wandb(self, stock: Callable[..., None], path: str, *rest: Any) -> None:
-        """Its artifact refers to the checkpoint, and has the tracker."""
-        if not ((draft := self._draft) and draft.root):
-            return stock(path, *rest)
-        inside = Path(path).relative_to(draft.directory / _CHECKPOINT)
-        tracker, *others = rest
-        published = Path(draft.root, draft.name, inside), Path(draft.root, Path(tracker).name)
-        draft.afterwards.append(partial(stock, *map(str, published), *others))
+    @handles("on_save_checkpoint_success", "cleanup_old_non_persistent_checkpoint")
+    def once_published(self, stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """A logger's artifact refers to the checkpoint, and older ones make way for it."""
+        if draft := self._draft:
+            draft.afterwards.append(partial(stock, *map(draft.published, args), **kwargs))
+        else:
+            stock(*args, **kwargs)
+
+    @handles("CallbackManager.fire")
+    def fire(self, stock: Callable[..., None], manager: Any, event: str, context: Any) -> None:
+        if self._draft and event == "on_checkpoint_save":
+            self._draft.afterwards.append(partial(stock, manager, event, context))
+        else:
+            stock(manager, event, context)

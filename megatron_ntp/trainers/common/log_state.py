@@ -8,15 +8,15 @@ import torch
 from megatron.core.rerun_state_machine import get_rerun_state_machine
 
 from megatron_ntp.compat.mcore import trackers
-from megatron_ntp.compat.megatron_lm import release
 from megatron_ntp.compat.patches import handles
+from megatron_ntp.compat.trainer_state import TrainerState
 
 
 class LogState:
     """A handler of patches, on healthy ranks."""
 
-    def __init__(self, cleanup: ExitStack) -> None:
-        self._cleanup = cleanup
+    def __init__(self, cleanup: ExitStack, trainer: TrainerState) -> None:
+        self._cleanup, self._trainer = cleanup, trainer
         self._first_iteration: int | None = None
         """The launch's."""
         self._sums: dict[str, Any] = {}
@@ -30,7 +30,8 @@ class LogState:
         return {
             "first_iteration": self._first_iteration,
             "sums": self._sums,
-            "seconds": release.seconds_in_log_interval() + (self._seconds or 0.0),
+            "seconds": trackers.seconds_in_log_interval(self._trainer.timers())
+            + (self._seconds or 0.0),
             "largest": [machine.max_values, machine.large_value_counts],
         }
 
@@ -51,7 +52,7 @@ class LogState:
     ) -> Any:
         if self._seconds is not None:
             sums.update(self._sums)
-            release.add_to_log_interval(self._seconds)
+            trackers.add_to_log_interval(self._trainer.timers(), self._seconds)
             kwargs |= {"is_first_iteration": False} if "is_first_iteration" in kwargs else {}
         self._sums, self._seconds = sums, None
         return stock(losses, sums, *args, **kwargs)
@@ -59,7 +60,7 @@ class LogState:
     @handles("train")
     def train(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._first_iteration is None:
-            self._first_iteration = release.iteration()
+            self._first_iteration = self._trainer.iteration()
         self._awaits_profiler = True
         try:
             return stock(*args, **kwargs)
@@ -79,7 +80,7 @@ class LogState:
         """Its schedule counts from the launch's first step, and not from this generation's."""
         if self._awaits_profiler:
             self._profiler = profiler
-            if steps := release.iteration() - (self._first_iteration or 0):
+            if steps := self._trainer.iteration() - (self._first_iteration or 0):
                 profiler.step_num = steps
                 profiler.current_action = torch.profiler.ProfilerAction.NONE
         stock(profiler)

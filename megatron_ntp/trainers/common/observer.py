@@ -7,10 +7,9 @@ from typing import Any
 import torch.distributed as dist
 
 from megatron_ntp.compat.mcore.optimizer import before_update
-from megatron_ntp.compat.megatron_lm import release
 from megatron_ntp.compat.patches import handles
-from megatron_ntp.engine.drills import Drills
-from megatron_ntp.protocol.link import Link
+from megatron_ntp.compat.trainer_state import TrainerState
+from megatron_ntp.engine.supervisor import Supervisor
 from megatron_ntp.protocol.messages import Evaluated, Saved, Step, StepEnded
 
 
@@ -21,9 +20,9 @@ def _main_loss(losses: dict[str, Any] | None) -> float | None:
 class Observer:
     """A handler of patches, on healthy ranks and in a stock job."""
 
-    def __init__(self, link: Link, generation: int, drills: Drills) -> None:
-        self._link, self._generation, self._drills = link, generation, drills
-        self._step = 0
+    def __init__(self, supervisor: Supervisor, generation: int, state: TrainerState) -> None:
+        self._link, self._drills = supervisor.link, supervisor.drills
+        self._generation, self._state, self._step = generation, state, 0
 
     def _report(self, report: StepEnded | Saved | Evaluated) -> None:
         # The last rank is in the last pipeline stage, which has the loss.
@@ -36,14 +35,14 @@ class Observer:
     def train_step(
         self, stock: Callable[..., Any], forward_step: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        before, started = release.progress(), time.time()
+        before, started = self._state.progress(), time.time()
         self._step = before["iteration"] + 1
         result = stock(self._drills.around(forward_step, self._step), *args, **kwargs)
         self._drills.fire("param-sync", self._step)
         losses, _, _, is_exiting, _, norm, *_ = result
         if is_exiting:
             return result
-        samples = release.samples_seen(result)
+        samples = self._state.samples_seen(result)
         norm = None if norm is None else float(norm)
         step = Step(
             iteration=self._step,
@@ -70,16 +69,18 @@ class Observer:
 
     @handles("save_checkpoint_and_time")
     def save_checkpoint_and_time(
-        self, stock: Callable[..., None], iteration: int, *args: Any, **kwargs: Any
+        self, stock: Callable[..., None], *args: Any, **kwargs: Any
     ) -> None:
-        started = time.time()
+        iteration, started = self._state.iteration_saved(*args, **kwargs), time.time()
         self._drills.fire("checkpoint", iteration)
-        stock(iteration, *args, **kwargs)
+        stock(*args, **kwargs)
         self._report(Saved(iteration, time.time() - started))
 
     @handles("evaluate")
     def evaluate(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         started = time.time()
         result = stock(*args, **kwargs)
-        self._report(Evaluated(release.iteration(), _main_loss(result[0]), time.time() - started))
+        self._report(
+            Evaluated(self._state.iteration(), _main_loss(result[0]), time.time() - started)
+        )
         return result

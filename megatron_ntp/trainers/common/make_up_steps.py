@@ -8,75 +8,73 @@ from collections.abc import Callable
 from typing import Any
 
 from megatron.core import num_microbatches_calculator as calculator
-from megatron.training import get_args
-from megatron.training.config import PretrainConfigContainer
 
-from megatron_ntp.compat.megatron_lm import parsed_flags, release
+from megatron_ntp.compat import run_config
+from megatron_ntp.compat.megatron_lm import parsed_flags
 from megatron_ntp.compat.patches import handles
 from megatron_ntp.layout import batch
+from megatron_ntp.trainers.common.launch import Launch
 
 
 class MakeUpSteps:
-    """A handler of patches, on a healthy rank. `cfg` is the run's config."""
+    """A handler of patches, on a healthy rank."""
 
-    def __init__(self, cfg: PretrainConfigContainer) -> None:
-        self._cfg = cfg
+    def __init__(self, launch: Launch) -> None:
+        self._launch, self._args, self._state = launch, launch.args, launch.state
 
     def _end_at(self, step: int) -> None:
-        release.set_options(get_args(), self._cfg, train_iters=step)
+        self._launch.set_options(train_iters=step)
 
     def _owed(self) -> int:
         """Not those that --decrease-batch-size-if-needed or --iterations-to-skip pass over."""
-        args, done = get_args(), release.iteration()
+        args, done = self._args, self._state.iteration()
         sizes, steps = parsed_flags.batch_sizes(args), args.iterations_to_skip or ()
         by_megatron = done * (calculator.get_current_global_batch_size() - _batch_size())
         listed = sum(batch.size_in(n, sizes) for n in {*steps} if 0 < n <= done)
-        return release.progress()["skipped_train_samples"] - by_megatron - listed
+        return self._state.progress()["skipped_train_samples"] - by_megatron - listed
 
     def _stocks_batch_size(self) -> int:
         """A schedule goes by samples, of which stock would have had more by now."""
-        if not (args := get_args()).step_batch_size_schedule:
+        if not (args := self._args).step_batch_size_schedule:
             return _batch_size()
-        consumed = release.consumed_samples() + max(self._owed(), 0)
+        consumed = self._state.consumed_samples() + max(self._owed(), 0)
         return batch.size_after(consumed, parsed_flags.batch_sizes(args))
 
     def _extend(self, finished: int) -> None:
         if finished >= self._last_step and self._owed() > 0:
             self._end_at(finished + 1)
         if finished > self._last_step:  # the validation set was not sized for more evaluations
-            release.set_options(get_args(), self._cfg, eval_interval=sys.maxsize)
+            self._launch.set_options(eval_interval=sys.maxsize)
 
-    @handles("setup_model_and_optimizer")
-    def set_up(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        built = _, _, self._scheduler = stock(*args, **kwargs)
-        self._last_step = self._cfg.train.train_iters or get_args().train_iters
-        self._evaluates_every = get_args().eval_interval
-        self._extend(release.iteration())
-        return built
+    def start(self, scheduler: Any) -> None:
+        """Once the job's progress has been loaded."""
+        self._scheduler, self._evaluates_every = scheduler, self._args.eval_interval
+        self._last_step = run_config.last_step(self._args, self._launch.cfg)
+        self._extend(self._state.iteration())
 
     @handles("build_train_valid_test_datasets")
     def build_datasets(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Their sizes decide their order, so they follow from the flags as they were given."""
         self._end_at(self._last_step)
-        release.set_options(get_args(), self._cfg, eval_interval=self._evaluates_every)
+        self._launch.set_options(eval_interval=self._evaluates_every)
         datasets = stock(*args, **kwargs)
-        self._extend(release.iteration())
+        self._extend(self._state.iteration())
         return datasets
 
     @handles("dummy_train_step")
     def skip_step(self, stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        self._extend(release.iteration() + 1)
+        self._extend(self._state.iteration() + 1)
         stock(*args, **kwargs)
 
     @handles("train_step")
     def train_step(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        result, step = stock(*args, **kwargs), release.iteration() + 1
+        result, step = stock(*args, **kwargs), self._state.iteration() + 1
         if result[3]:  # it is exiting, and has made no update
             return result
-        samples, was_skipped = release.samples_seen(result), result[1]
+        samples, was_skipped = self._state.samples_seen(result), result[1]
         asked = self._stocks_batch_size() if step <= self._last_step else 0
-        release.add_skipped_samples(asked - samples)
-        if samples != _batch_size() and not (was_skipped or get_args().train_samples):
+        self._state.add_skipped_samples(asked - samples)
+        if samples != _batch_size() and not (was_skipped or self._args.train_samples):
             # The schedules then follow the samples, or the added steps would come after them.
             self._scheduler.step(increment=samples - _batch_size())
         self._extend(step)
