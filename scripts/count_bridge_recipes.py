@@ -8,6 +8,7 @@ import argparse
 import io
 import json
 import os
+import re
 from collections import Counter
 from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
@@ -46,7 +47,7 @@ class MockHub:
         return AutoConfig.for_model(kind, dtype="bfloat16", name_or_path=name, **fields)
 
 
-def judge(name, hub):
+def judge(function, name, hub):
     """The verdict, and what it names."""
     hub.asked.clear()
     try:
@@ -55,7 +56,8 @@ def judge(name, hub):
             redirect_stdout(printed := io.StringIO()),
             redirect_stderr(io.StringIO()),
         ):
-            check.main([name, "--json"])
+            size = [] if re.search(r"_\d+gpu_", function) else ["--world-size", "64"]
+            check.main([name, "--json", *size])
     except NeedsTheHub:
         return "not judged, as the mock lacks its model", hub.asked[-1:]
     except UserError as error:
@@ -80,7 +82,7 @@ def main():
     verdicts, mocked, refusals = Counter(), Counter(), Counter()
     with patch("transformers.AutoConfig.from_pretrained", hub.config):
         for function, name in sorted(names.items()):
-            verdict, named = judge(name, hub)
+            verdict, named = judge(function, name, hub)
             verdicts[verdict] += 1
             mocked[verdict] += bool(hub.asked)
             refusals.update(named if verdict == "refused" else ())

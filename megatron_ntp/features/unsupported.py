@@ -18,6 +18,22 @@ def _shards_no_weights(args: Any) -> bool:
     return not (args.use_megatron_fsdp or args.use_torch_fsdp2)
 
 
+def _has_a_shard_for_each_tp_rank(args: Any) -> bool:
+    """Megatron's default, which a finished config spells out."""
+    tp, flags = args.tensor_model_parallel_size, vars(args)
+    degrees = {
+        "tensor_parallel_num_weight_shards": tp,
+        "tensor_parallel_num_sequence_shards": tp if args.sequence_parallel else 1,
+        "expert_tensor_parallel_num_weight_shards": args.expert_tensor_parallel_size or tp,
+    }
+    return all(flags.get(name) in (None, degree) for name, degree in degrees.items())
+
+
+def _has_one_optimizer(args: Any) -> bool:
+    names = "num_distributed_optimizer_instances", "expert_num_distributed_optimizer_instances"
+    return all(vars(args).get(name) in (None, 1) for name in names)
+
+
 UNSUPPORTED = [
     Unsupported(
         name="Quantile balancing, and a budget of tokens for each rank",
@@ -105,6 +121,8 @@ UNSUPPORTED = [
             "keep-fp8-transpose-cache": _shards_no_weights,
             "*-fsdp-*": _shards_no_weights,
             "fsdp-*": _shards_no_weights,
+            "*tensor-parallel-num-*": _has_a_shard_for_each_tp_rank,
+            "*num-distributed-optimizer-instances": _has_one_optimizer,
         },
     ),
     Unsupported(

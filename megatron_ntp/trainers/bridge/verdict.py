@@ -1,9 +1,13 @@
 """Judges a config of Bridge's by the table of features, and names the fields that it refuses."""
 
+import dataclasses
 import re
-from functools import reduce
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial, reduce
 from typing import Any
 
+from megatron_ntp.compat import lookup
 from megatron_ntp.compat.bridge.state import training
 from megatron_ntp.compat.stdlib import set_attributes
 from megatron_ntp.config import NtpConfig
@@ -12,42 +16,52 @@ from megatron_ntp.trainers.bridge.settings import Settings
 from megatron_ntp.trainers.common import refusals
 
 _FLAG = re.compile(r"(?<![\w-])--[a-z][\w-]*")
-_PLAIN_MODELS = (
-    "megatron.core.",
-    "megatron.training.",
-    "megatron.bridge.models.gpt_provider",
-    "megatron.bridge.models.gpt.",
-    "megatron.bridge.models.hybrid.",
-    "megatron.bridge.models.mamba.",
+_PLAIN_BUILDERS = tuple(
+    f"megatron.bridge.models.{module}" for module in ("gpt_provider", "gpt.", "hybrid.", "mamba.")
 )
-"""Where the code lies that builds `GPTModel` and `HybridModel` from Megatron's own layers."""
-_OTHER_MODEL = (
-    "NTP can split only the layers of Megatron's GPTModel and HybridModel, and {} has others"
-)
+"""Where Bridge builds `GPTModel` and `HybridModel`, and leaves them as they are."""
+_OTHER_LAYERS = "NTP can split only Megatron's own layers, and this has {}"
 
 
 def _is_set(cfg: Any, field: str) -> bool:
     return bool(reduce(lambda holder, name: getattr(holder, name, None), field.split("."), cfg))
 
 
-def _is_one_of_bridges_others(function: Any) -> bool:
+def _is_bridges(code: Any) -> bool:
     """What a script has written itself is judged once its model has been built."""
-    function = getattr(function, "func", getattr(function, "module", function))
-    module = getattr(function, "__module__", "")
-    return module.startswith("megatron.") and not module.startswith(_PLAIN_MODELS)
+    return code.__module__.startswith("megatron.bridge")
+
+
+def _classes_in(spec: Any) -> Iterator[type]:
+    if isinstance(spec, type):
+        yield spec
+    elif isinstance(spec, partial):
+        yield from _classes_in([getattr(spec.func, "__self__", spec.func), *spec.keywords.values()])
+    elif dataclasses.is_dataclass(spec) or isinstance(spec, list):
+        for part in spec if isinstance(spec, list) else vars(spec).values():
+            yield from _classes_in(part)
+
+
+def _other_layers(model: Any) -> Iterator[tuple[str, str]]:
+    """Those of the first stage, if the spec is a function that can do without a world."""
+    for name in ("transformer_layer_spec", "hybrid_stack_spec"):
+        spec = getattr(model, name, None)
+        if callable(spec) and not dataclasses.is_dataclass(spec):
+            place = {"pp_rank": 0, "vp_stage": model.virtual_pipeline_model_parallel_size and 0}
+            taken = lookup.parameters(spec)
+            with suppress(Exception):
+                spec = spec(model, **{key: place[key] for key in place.keys() & taken})
+        if other := next(filter(_is_bridges, _classes_in(spec)), None):
+            yield f"model.{name}", _OTHER_LAYERS.format(other.__name__)
 
 
 def require_known_kinds(cfg: Any) -> None:
     """Of model and of data. Call this first, as `Settings` cannot read any other."""
     model, reasons = cfg.model, {}
     has_builder = hasattr(model, "get_builder_cls")
-    if _is_one_of_bridges_others(
-        model.get_builder_cls().build_model if has_builder else model.provide
-    ):
-        reasons["model"] = _OTHER_MODEL.format(type(model).__name__)
-    for name in ("transformer_layer_spec", "hybrid_stack_spec"):
-        if _is_one_of_bridges_others(getattr(model, name, None)):
-            reasons[f"model.{name}"] = _OTHER_MODEL.format("this spec")
+    build = model.get_builder_cls().build_model if has_builder else model.provide
+    if _is_bridges(build) and not build.__module__.startswith(_PLAIN_BUILDERS):
+        reasons["model"] = _OTHER_LAYERS.format(f"those of {type(model).__name__}")
     if not isinstance(cfg.dataset, training("config").GPTDatasetConfig):
         reasons["dataset"] = (
             f"NTP assigns microbatches of one length from Megatron's indexed datasets, and not "
@@ -66,6 +80,7 @@ def accept(settings: Settings, config: NtpConfig) -> list[str]:
 
     by_flag = refusals.reasons_against(args, changed, config)
     reasons = {in_fields(flag): in_fields(why) for flag, why in by_flag.items()}
+    reasons.update(_other_layers(cfg.model))
     for row in UNSUPPORTED:
         reasons |= {
             field: in_fields(row.reason) for field in row.fields.split() if _is_set(cfg, field)

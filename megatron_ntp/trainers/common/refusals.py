@@ -110,5 +110,5 @@ def rejections() -> Iterator[None]:
     """Around Megatron's own checks, which are mostly assertions."""
     try:
         yield
-    except (AssertionError, ValueError, RuntimeError) as error:
+    except (ArithmeticError, AssertionError, RuntimeError, ValueError) as error:
         raise Rejected(f"Megatron rejects these flags: {describe(error)}") from error
