@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import torch
@@ -44,8 +45,9 @@ class RemoteOptimizer(MegatronOptimizer):
         self._loss_scale = torch.ones(1, device=device.current())
 
     @property
-    def chained_optimizers(self) -> list[MegatronOptimizer]:
-        return [self]
+    def chained_optimizers(self) -> list[SimpleNamespace]:
+        """Not itself, as callers walk the chain to its leaves."""
+        return [SimpleNamespace(**vars(self), param_groups=self.param_groups)]
 
     def follow(self, description: dict[str, Any]) -> None:
         self.optimizer.param_groups = [group | {"params": []} for group in description["groups"]]

@@ -2,7 +2,8 @@
 
 import hashlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from functools import cache, partial
 
@@ -98,13 +99,12 @@ class Supervisor:
 
     def _run_generations(self, trainer: Trainer, process: Process) -> None:
         generation = self._join(trainer, cache(trainer.build_datasets))
-        trainer.reset()
+        with self._or_give_up_process():
+            trainer.reset()
         while not self._run_generation(generation, trainer, process):
             del generation
-            try:
+            with self._or_give_up_process():
                 tear_down(self._aborter, self._retained, trainer)
-            except Exception as error:
-                self._give_up_process(error)
             generation = self._join(trainer)
 
     def _join(self, trainer: Trainer, warm_up: Callable[[], None] | None = None) -> Generation:
@@ -237,11 +237,15 @@ class Supervisor:
         if report.kind == "device":
             self.link.wait(lambda: False)  # the context is lost; the agent ends this process
 
-    def _give_up_process(self, error: Exception) -> None:
-        """Some of the last generation is left in it, so it must not enter another."""
-        report = error_report(error, self.link.rank)
-        if report.kind != "device":
-            say(f"rank {self.link.rank} could not clean up, and starts anew: {report.text}")
-            report.kind = "process"
-        self.link.send(report)
-        self.link.wait(lambda: False)
+    @contextmanager
+    def _or_give_up_process(self) -> Iterator[None]:
+        """After a failed clean-up, a process must not enter another generation."""
+        try:
+            yield
+        except Exception as error:
+            report = error_report(error, self.link.rank)
+            if report.kind != "device":
+                say(f"rank {self.link.rank} could not clean up, and starts anew: {report.text}")
+                report.kind = "process"
+            self.link.send(report)
+            self.link.wait(lambda: False)

@@ -66,6 +66,7 @@ class BridgeState:
     def leave(self) -> None:
         bridge = self._bridge
         self.close_writers()
+        bridge._tensorboard_logger = None  # or Bridge would close it again
         training("initialize").destroy_global_state()
         # Without its handler, the exit signal would kill a rank that is between two generations.
         handler, bridge._signal_handler = bridge._signal_handler, None
