@@ -34,8 +34,10 @@ class MockHub:
         for kind, family in families.items():
             common = {"architectures": [family.pop("architecture")], **family.pop("common", {})}
             for name, sizes in family.items():
-                named = dict(zip(_SIZES.split(), sizes, strict=False))
-                self._models[name] = kind, common | named | dict(*sizes[5:])
+                named = dict(zip(_SIZES.split(), sizes, strict=False)) | dict(*sizes[5:])
+                if "vision_config" in common:
+                    named = {"text_config": named}
+                self._models[name] = kind, common | named
 
     def config(self, name, *args, **kwargs):
         from transformers import AutoConfig

@@ -104,3 +104,47 @@ nemotron_h:
        mamba_num_heads: 128, n_routed_experts: 512, num_experts_per_tok: 22, moe_latent_size: 1024,
        moe_intermediate_size: 2688, moe_shared_expert_intermediate_size: 5376,
        num_nextn_predict_layers: 1, mtp_hybrid_override_pattern: "*E"}
+  nvidia/NVIDIA-Nemotron-3-Nano-4B-BF16:
+    - 42
+    - 3136
+    - 12544
+    - 40
+    - 8
+    - {hybrid_override_pattern: "M-M-M-MM-M-M*-M-M*-M-M-M*-M-M-MM*-MMM-M-M-",
+       mamba_num_heads: 96, mamba_head_dim: 80}
+  nvidia/NVIDIA-Nemotron-3-Ultra-550B-A55B-BF16:
+    - 108
+    - 8192
+    - 5120
+    - 64
+    - 2
+    - {hybrid_override_pattern: "MEMEMEM*EMEMEM*EMEMEMEM*EMEMEMEM*EMEMEM*EMEMEMEM*EMEMEMEM*\
+         EMEMEM*EMEMEMEM*EMEMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME",
+       mamba_num_heads: 256, n_routed_experts: 512, num_experts_per_tok: 22, moe_latent_size: 2048,
+       moe_intermediate_size: 5120, moe_shared_expert_intermediate_size: 10240,
+       num_nextn_predict_layers: 1, mtp_hybrid_override_pattern: "*E"}
+qwen3_5:
+  architecture: Qwen3_5ForConditionalGeneration
+  common: {vision_config: {}}
+  Qwen/Qwen3.5-9B: &qwen35-9b [32, 4096, 12288, 16, 4]
+  Qwen/Qwen3.5-9B-Base: *qwen35-9b
+  Qwen/Qwen3.5-27B: [64, 5120, 17408, 24, 4, {linear_num_value_heads: 48}]
+qwen3_5_moe:
+  architecture: Qwen3_5MoeForConditionalGeneration
+  common: {vision_config: {}}
+  Qwen/Qwen3.5-35B-A3B: &qwen35-35b [40, 2048, 512, 16, 2]
+  Qwen/Qwen3.5-35B-A3B-Base: *qwen35-35b
+  Qwen/Qwen3.5-122B-A10B: [48, 3072, 1024, 32, 2, {linear_num_value_heads: 64}]
+  Qwen/Qwen3.5-397B-A17B: [60, 4096, 1024, 32, 2, {linear_num_value_heads: 64, num_experts: 512}]
+qwen3_vl:
+  architecture: Qwen3VLForConditionalGeneration
+  common: {vision_config: {}}
+  Qwen/Qwen3-VL-8B-Instruct: [36, 4096, 12288, 32, 8]
+qwen3_vl_moe:
+  architecture: Qwen3VLMoeForConditionalGeneration
+  common: {vision_config: {}}
+  Qwen/Qwen3-VL-30B-A3B-Instruct: [48, 2048, 6144, 32, 4, {num_experts: 128}]
+  Qwen/Qwen3-VL-235B-A22B-Instruct: [94, 4096, 12288, 64, 4, {num_experts: 128}]
+exaone4:
+  architecture: Exaone4ForCausalLM
+  LGAI-EXAONE/EXAONE-4.0-1.2B: [30, 2048, 4096, 32, 8, {tie_word_embeddings: true}]

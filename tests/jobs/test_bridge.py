@@ -31,9 +31,10 @@ SCRIPT = str(Path(__file__).with_name("bridge_gpt.py"))
 
 
 def libraries():
-    """Bridge saves asynchronously only with the newer NVRx."""
+    """Bridge saves asynchronously only with the newer NVRx. The hub has `RECIPE`'s model, tiny."""
     imports = "megatron.bridge.recipes megatron.bridge.training.pretrain"
-    return other_release("nvrx-0.7") | {warm.MORE_IMPORTS: imports}
+    hub = {"HF_HUB_CACHE": str(Path(__file__).with_name("hub")), "HF_HUB_OFFLINE": "1"}
+    return other_release("nvrx-0.7") | hub | {warm.MORE_IMPORTS: imports}
 
 
 def fields(**sections):
@@ -91,29 +92,8 @@ EXPERTS = fields(
     },
     dataset={"seq_length": 28},
 )
-# Nemotron-H 4B's own optimizer, overlaps and fusions, at a thousandth of its size and in fp32.
-NEMOTRON = BridgeSpec(
-    3,
-    2,
-    0,
-    fields(
-        model={
-            "hybrid_layer_pattern": "M-M*-",
-            "num_layers": 5,
-            "hidden_size": 48,
-            "ffn_hidden_size": 96,
-            "num_attention_heads": 6,
-            "num_query_groups": 3,
-            "kv_channels": 8,
-            "mamba_num_heads": 12,
-            "mamba_num_groups": 3,
-            "mamba_head_dim": 8,
-            "mamba_state_dim": 8,
-        },
-    ),
-    saves=True,
-    model="nemotronh_4b_pretrain_config",
-)
+RECIPE = "nemotron_3_nano_4b_pretrain_8gpu_h100_bf16_config"
+NEMOTRON = BridgeSpec(3, 2, 0, "optimizer.use_precision_aware_optimizer=False", model=RECIPE)
 
 
 def test_a_dense_job_with_callbacks_evaluation_and_logs_shrinks_and_regrows(jobs, tmp_path):
@@ -231,13 +211,13 @@ def test_a_script_is_checked_with_its_own_arguments(command):
     [("check", "GPU"), ("simulate", "goodput"), slow("plan", "--hybrid-layer-pattern")],
 )
 def test_a_recipe_is_taken_by_its_name(command, name, expected):
-    code, output = command(name, "nemotronh_56b_pretrain_config", "--world-size", "32")
+    code, output = command(name, RECIPE, "--world-size", "32")
     assert code == 0 and expected in output, output
 
 
 def test_a_misspelt_recipe_gets_the_nearest_name(command):
-    code, output = command("check", "nemotron_h_4b_pretrain_config")
-    assert code == 2 and "did you mean 'nemotronh_4b_pretrain_config'" in output
+    code, output = command("check", RECIPE.replace("nano_4b", "nano4b"))
+    assert code == 2 and f"did you mean '{RECIPE}'" in output
 
 
 @pytest.mark.slow

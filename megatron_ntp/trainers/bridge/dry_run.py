@@ -13,7 +13,7 @@ from megatron_ntp.compat import patches
 from megatron_ntp.compat.bridge import needs, offers
 from megatron_ntp.compat.bridge.state import training
 from megatron_ntp.compat.megatron_lm.offers import megatron_parser
-from megatron_ntp.compat.stdlib import actions_of
+from megatron_ntp.compat.stdlib import actions_of, set_attributes
 from megatron_ntp.config import NtpConfig
 from megatron_ntp.errors import UserError
 from megatron_ntp.estimate.config.inputs import suggestion
@@ -75,9 +75,12 @@ def find_recipe(name: str) -> Callable[[], Any]:
 
 def config_of_recipe(recipe: Callable[[], Any]) -> Any:
     try:
-        return recipe()
+        cfg = recipe()
     except Exception as error:
         raise UserError(f"the recipe {recipe.__name__} failed: {describe(error)}") from error
+    if getattr(cfg.dataset, "fast_cache_load", False) and not cfg.dataset.path_to_cache:
+        set_attributes(cfg.dataset, path_to_cache="cache")  # a recipe leaves paths to its user
+    return cfg
 
 
 def config_of_script(script: str, arguments: list[str]) -> Any:
