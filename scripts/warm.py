@@ -64,6 +64,7 @@ def _forking_from_template(on_gpu, release):
     server = _template(bool(env), releases, imports)
     path = [*releases, *_search_path(env), *filter(None, sys.path)]
     env = env | {"PYTHONPATH": os.pathsep.join(path)}
+    env |= {name: value for name, value in (release or {}).items() if name.startswith("HF_")}
     env |= {} if has_real_gpu() else {"NTP_TEST_IS_TEMPLATE": "1", MORE_IMPORTS: imports}
     with (
         patch.dict(os.environ, env),

@@ -13,7 +13,7 @@ from megatron.core.utils import unwrap_model
 from megatron_ntp.compat import patches
 from megatron_ntp.compat.comm import ride_out
 from megatron_ntp.compat.mcore import ddp, routers
-from megatron_ntp.compat.mcore.optimizer import before_step
+from megatron_ntp.compat.mcore.optimizer import before_step, sole_owners
 from megatron_ntp.engine import remote_optimizer, scheduling
 from megatron_ntp.engine.expert_loads import measuring_loads
 from megatron_ntp.engine.generation import Generation
@@ -69,7 +69,7 @@ class HealthyRole(Role):
             audit(unwrap_model(chunk))
         self._state = TrainingState(*built, self._optimizer_settings)
         self.readings.watch_reductions(built.chunks)
-        self.shards = shards.describe(built.chunks)
+        self.shards = shards.describe(built.chunks, sole_owners(built.optimizer))
         self.keep_amaxes_in_team()
         if has_delayed_scaling(built.chunks[0].config):
             self.scales = Fp8Scales(built.chunks, self.shards)

@@ -237,7 +237,7 @@ SUPPORTED = [
     ),
     Supported(
         name="Muon and Lion",
-        flags="muon-* lion-*",
+        flags="muon-* lion-* layer-wise-param-layout",
         degraded=Equivalent("leaves them to the healthy replicas"),
         tested=Tested.ON_STAND_INS,
     ),

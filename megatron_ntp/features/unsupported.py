@@ -132,10 +132,15 @@ UNSUPPORTED = [
     ),
     Unsupported(
         name="Optimizers with state for whole rows or matrices",
-        flags="optimizer layer-wise-param-layout",
-        reason="the mirror has a value for each weight, in equal shards of DDP's buckets; "
-        "adam, sgd, muon and lion work, with the padded layout",
+        flags="optimizer",
+        reason="the mirror has a value for each weight; adam, sgd, muon and lion work",
         only={"optimizer": ["adaptive_muon", "soap"]},
+    ),
+    Unsupported(
+        name="Megatron 0.19's layer-wise optimizer without a layout",
+        flags="no-use-layer-wise-param-layout",
+        reason="it divides the parameters behind the back of plain DDP",
+        idle={"*": lambda args: not args.use_layer_wise_distributed_optimizer},
     ),
     Unsupported(
         name="Other schedules and updates",

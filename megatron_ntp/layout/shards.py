@@ -51,6 +51,8 @@ class ParamInfo(NamedTuple):
     """A rank of a degraded team holds it whole, or not at all."""
     is_frozen: bool = False
     """It has no gradient and no optimizer state, and its bucket exists only on paper."""
+    sole_owner: int | None = None
+    """The replica to which a layer-wise optimizer gives all of it, wherever it lies."""
 
 
 class Route(NamedTuple):
@@ -91,6 +93,8 @@ class StageShards:
 
     def window(self, param: ParamInfo, replica: int) -> Span:
         """The flat range of a TP rank's share that `replica` owns; it may be empty."""
+        if param.sole_owner is not None:
+            return 0, (param.flat[1] - param.flat[0]) * (replica == param.sole_owner)
         size, replicas = self.bucket_sizes[param.bucket], param.grid.replicas
         shard = size // replicas
         # Plain DDP does not pad its buckets, so the last owner takes what is left over.
@@ -100,6 +104,8 @@ class StageShards:
         return start, stop
 
     def owning_replicas(self, param: ParamInfo) -> range:
+        if param.sole_owner is not None:
+            return range(param.sole_owner, param.sole_owner + 1)
         replicas = param.grid.replicas
         shard = self.bucket_sizes[param.bucket] // replicas
         first, last = (

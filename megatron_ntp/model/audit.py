@@ -9,7 +9,7 @@ from megatron.core.ssm.gated_delta_net import GatedDeltaNet
 from megatron_ntp.compat.mcore.te_state import is_quantized
 from megatron_ntp.errors import UserError
 from megatron_ntp.model.language_model import UNEVEN_MODELS
-from megatron_ntp.model.spec import SPLITTERS, Unsplittable
+from megatron_ntp.model.spec import SPLITTERS, Unsplittable, behaviour_of
 
 _KNOWN_PACKAGES = ("apex", "megatron", "megatron_ntp", "torch", "transformer_engine")
 # `UnevenModel` sees to these itself.
@@ -47,7 +47,7 @@ def _unknown_parts(model: torch.nn.Module) -> Iterator[str]:
     if getattr(model, "hybrid_layer_config_list", None):
         yield "a hybrid_layer_config_list, whose layers may each have other sizes,"
     for path, module in model.named_modules():
-        if not _is_known_layer(path, kind := type(module)):
+        if not _is_known_layer(path, kind := behaviour_of(type(module))):
             yield f"the layer {path} ({kind.__module__}.{kind.__name__})"
     for name, value in model.state_dict(keep_vars=True).items():
         if name.endswith(("_extra_state", ".router.expert_bias")):

@@ -1,6 +1,7 @@
 """Which layer splits how: one row for each type of module that a degraded replica can build."""
 
 import dataclasses
+from abc import ABC
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -20,6 +21,8 @@ from megatron_ntp.model.mixers import StraddlingGroupsMixer, UnevenGatedDeltaNet
 from megatron_ntp.model.moe import Loads, UnevenMoELayer
 from megatron_ntp.model.mtp import UnevenPredictionLayer
 from megatron_ntp.model.padding import Padding
+
+_OF_ANY_CLASS = vars(ABC).keys() - {"__slots__"}
 
 
 @dataclass(frozen=True)
@@ -57,9 +60,18 @@ class Unsplittable(UserError):
 
 
 # A spec is a `ModuleSpec`, or a `partial` of a class or of one of its class methods.
+def behaviour_of(kind: Any) -> Any:
+    """The class itself, or its base if it only renames that, as Bridge's Qwen3.5 layers do."""
+    while (
+        isinstance(kind, type) and len(kind.__bases__) == 1 and vars(kind).keys() <= _OF_ANY_CLASS
+    ):
+        kind = kind.__base__
+    return kind
+
+
 def _type_name(spec: Any) -> str:
     build = spec.module if isinstance(spec, ModuleSpec) else getattr(spec, "func", spec)
-    return getattr(build, "__self__", build).__name__
+    return behaviour_of(getattr(build, "__self__", build)).__name__
 
 
 def _submodules(spec: Any) -> Any:

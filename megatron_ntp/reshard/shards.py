@@ -117,7 +117,7 @@ def _buckets_on_paper(chunks: Chunks) -> list[tuple[int, dict[Any, Span]]]:
     return [(sizes[kind], places[kind]) for kind in places]
 
 
-def describe(chunks: Chunks) -> StageShards:
+def describe(chunks: Chunks, sole_owners: Mapping[Any, int]) -> StageShards:
     name_of = {param: name for name, param in named_parameters(chunks).items()}
     position = {param: index for index, param in enumerate(name_of)}
     group_size, config = chunks[0].tp_group.size() * chunks[0].dp_cp_group.size(), chunks[0].config
@@ -139,6 +139,6 @@ def describe(chunks: Chunks) -> StageShards:
                     rows * (tp_ranks if dim == 0 else 1),
                     columns * (tp_ranks if dim == 1 else 1),
                 )
-                kind = is_expert, index >= len(trained)
+                kind = is_expert, index >= len(trained), sole_owners.get(param)
                 params.append(ParamInfo(name, shape, dim, blocks, summed, index, flat, grid, *kind))
     return StageShards(group_size, [size for size, _ in buckets], params)

@@ -38,7 +38,7 @@ class TrainingState:
         settings: OptimizerSettings,
     ) -> None:
         self._chunks, self._scheduler, self._settings = chunks, scheduler, settings
-        chain = optimizers.parts(optimizer)
+        self._optimizer, chain = optimizer, optimizers.parts(optimizer)
         self._optimizers = [each for each in chain if each.optimizer is not None]
         self._scalers = [s for each in chain if (s := getattr(each, "grad_scaler", None))]
         settings.follow_groups()
@@ -123,6 +123,7 @@ class TrainingState:
         if self._is_sharded:
             for chunk in self._chunks:
                 chunk.start_param_sync(force_sync=True)
+            optimizers.gather_what_ddp_does_not(self._optimizer)
         sums: dict[Any, list[torch.Tensor]] = defaultdict(list)
         for bucket, group in ddp.buckets(self._chunks):
             sums[group] += [bit_sum(param) for param in bucket.params]

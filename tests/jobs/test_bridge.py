@@ -31,7 +31,7 @@ SCRIPT = str(Path(__file__).with_name("bridge_gpt.py"))
 
 
 def libraries():
-    """Bridge saves asynchronously only with the newer NVRx. The hub has `RECIPE`'s model, tiny."""
+    """Bridge saves asynchronously only with the newer NVRx. The hub has two models, both tiny."""
     imports = "megatron.bridge.recipes megatron.bridge.training.pretrain"
     hub = {"HF_HUB_CACHE": str(Path(__file__).with_name("hub")), "HF_HUB_OFFLINE": "1"}
     return other_release("nvrx-0.7") | hub | {warm.MORE_IMPORTS: imports}
@@ -123,6 +123,9 @@ def test_a_dense_job_with_callbacks_evaluation_and_logs_shrinks_and_regrows(jobs
                 1, 2, 0, "model.num_layers=6 model.virtual_pipeline_model_parallel_size=2", pp=3
             ),
             id="an interleaved pipeline that is cut anew",
+        ),
+        slow(
+            replace(NEMOTRON, model="qwen35_text_9b_pretrain_8gpu_gb200_bf16_config"), id="Qwen3.5"
         ),
         slow(BridgeSpec(3, 1, 0, model="provider"), id="the only replica"),
     ],

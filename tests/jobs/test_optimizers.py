@@ -5,6 +5,7 @@ import pytest
 from features import LLAMA
 from harness import Spec, assert_same_curve, blamed, column, slow
 from jobs import OVERLAPPED
+from test_experts import MOE
 from test_features import regrow_and_resume, survive
 
 ONE_LAYER = f"{LLAMA} --sequence-parallel --num-layers 1"
@@ -20,6 +21,7 @@ def test_a_forks_own_state_from_before_it_exists(jobs, step):
 
 
 MUON = "--optimizer muon --muon-momentum 0.8 --muon-nesterov --muon-extra-scale-factor 0.2"
+COMPACT = "--bf16 --layer-wise-param-layout compact"
 OPTIMIZERS = {
     "16 bits": f"{PRECISION_AWARE} --exp-avg-dtype bf16 --exp-avg-sq-dtype bf16 "
     "--main-grads-dtype bf16",
@@ -27,6 +29,9 @@ OPTIMIZERS = {
     "--overlap-cpu-optimizer-d2h-h2d --use-torch-optimizer-for-cpu-offload",
     "Muon": f"{MUON} {OVERLAPPED} --bf16",
     "Muon in fp32, not sharded": f"{MUON} --muon-fp32-matmul-prec high",
+    "Muon, compact": f"{MUON} {COMPACT} --use-distributed-optimizer",
+    "Muon, compact, overlapped, with experts": f"{MUON} {COMPACT} {OVERLAPPED} {MOE} "
+    "--expert-model-parallel-size 2 --expert-tensor-parallel-size 1",
     "Muon and Lion": f"{MUON} {OVERLAPPED} --bf16 --muon-scalar-optimizer lion --lr 1e-4",
     "Lion": "--optimizer lion --lion-beta1 0.9 --lion-beta2 0.95 --lr 1e-4",
 }

@@ -43,6 +43,10 @@ def test_tp_overlap_stays_on_and_a_stranded_teammate_gets_a_new_process(jobs):
         "blockwise",
         "mxfp8 --reuse-grad-buf-for-mxfp8-param-ag",
         slow("mxfp8 --reuse-grad-buf-for-mxfp8-param-ag --use-precision-aware-optimizer"),
+        slow(
+            "mxfp8 --reuse-grad-buf-for-mxfp8-param-ag --optimizer muon "
+            "--layer-wise-param-layout compact"
+        ),
     ],
 )
 def test_weights_stay_in_fp8(jobs, recipe):

@@ -37,6 +37,29 @@ def parts(optimizer: MegatronOptimizer) -> list[MegatronOptimizer]:
     return [part for link in optimizer.chained_optimizers for part in parts(link)]
 
 
+def _layer_wise(optimizer: MegatronOptimizer) -> list[Any]:
+    links = [optimizer, *getattr(optimizer, "chained_optimizers", ())]
+    return [link for link in links if hasattr(link, "dp_cp_params_list")]
+
+
+def sole_owners(optimizer: MegatronOptimizer) -> dict[torch.Tensor, int]:
+    """For each parameter that is updated whole on one replica, as with Muon, that replica."""
+    return {
+        param: replica
+        for link in _layer_wise(optimizer)
+        for replicas in (link.dp_cp_params_list, link.expt_dp_params_list)
+        for replica, params in enumerate(replicas or ())
+        for param in params
+    }
+
+
+def gather_what_ddp_does_not(optimizer: MegatronOptimizer) -> None:
+    """The compact layout's parameters, unless their gather is overlapped."""
+    for link in _layer_wise(optimizer):
+        if not getattr(link, "layerwise_param_sync_via_bucket_group", True):
+            link.allgather_params()
+
+
 def _is_sharded(optimizer: MegatronOptimizer) -> bool:
     return hasattr(optimizer, "model_param_gbuf_map")
 

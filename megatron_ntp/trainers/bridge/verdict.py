@@ -12,12 +12,14 @@ from megatron_ntp.compat.bridge.state import training
 from megatron_ntp.compat.stdlib import set_attributes
 from megatron_ntp.config import NtpConfig
 from megatron_ntp.features.table import UNSUPPORTED
+from megatron_ntp.model.spec import behaviour_of
 from megatron_ntp.trainers.bridge.settings import Settings
 from megatron_ntp.trainers.common import refusals
 
 _FLAG = re.compile(r"(?<![\w-])--[a-z][\w-]*")
 _PLAIN_BUILDERS = tuple(
-    f"megatron.bridge.models.{module}" for module in ("gpt_provider", "gpt.", "hybrid.", "mamba.")
+    f"megatron.bridge.models.{module}"
+    for module in ("gpt_provider", "gpt.", "hybrid.", "mamba.", "qwen.modeling_qwen35.")
 )
 """Where Bridge builds `GPTModel` and `HybridModel`, and leaves them as they are."""
 _OTHER_LAYERS = "NTP can split only Megatron's own layers, and this has {}"
@@ -34,7 +36,7 @@ def _is_bridges(code: Any) -> bool:
 
 def _classes_in(spec: Any) -> Iterator[type]:
     if isinstance(spec, type):
-        yield spec
+        yield behaviour_of(spec)
     elif isinstance(spec, partial):
         yield from _classes_in([getattr(spec.func, "__self__", spec.func), *spec.keywords.values()])
     elif dataclasses.is_dataclass(spec) or isinstance(spec, list):
@@ -50,7 +52,8 @@ def _other_layers(model: Any) -> Iterator[tuple[str, str]]:
             place = {"pp_rank": 0, "vp_stage": model.virtual_pipeline_model_parallel_size and 0}
             taken = lookup.parameters(spec)
             with suppress(Exception):
-                spec = spec(model, **{key: place[key] for key in place.keys() & taken})
+                given = {key: place[key] for key in place.keys() & taken}
+                spec = spec(model, **given) if taken else spec()
         if other := next(filter(_is_bridges, _classes_in(spec)), None):
             yield f"model.{name}", _OTHER_LAYERS.format(other.__name__)
 
