@@ -32,7 +32,7 @@ def _prepare_for_the_jobs(request):
     if items[0].path.parent.name == "jobs" or not any(i.get_closest_marker("job") for i in items):
         yield
         return
-    older, newest = map(warm.release_environment, ("megatron-0.20", "torch-newest"))
+    older, newest = map(warm.release_environment, ("megatron-0.19", "torch-newest"))
     for on_gpu, release in [(True, None), (False, older), (False, newest), (True, newest)]:
         warm.prepare(on_gpu, release)
     with subprocess.Popen(["nice", "-n19", sys.executable, "-W", "ignore", "-c", _COMPILE]):

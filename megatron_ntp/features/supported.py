@@ -240,6 +240,18 @@ SUPPORTED = [
         flags="muon-* lion-* layer-wise-param-layout",
         degraded=Equivalent("leaves them to the healthy replicas"),
         tested=Tested.ON_STAND_INS,
+        limits=[
+            Restriction(
+                flag="--no-use-layer-wise-param-layout",
+                when="Megatron 0.19's layer-wise optimizer, without a layout",
+                applies=lambda args: (
+                    getattr(args, "use_layer_wise_distributed_optimizer", False)
+                    and not getattr(args, "use_layer_wise_param_layout", True)
+                    and not hasattr(args, "layer_wise_param_layout")
+                ),
+                reason="it shards the optimizer under a DDP that takes it for whole",
+            )
+        ],
     ),
     Supported(
         name="QK-clip",

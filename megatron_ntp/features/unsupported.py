@@ -137,12 +137,6 @@ UNSUPPORTED = [
         only={"optimizer": ["adaptive_muon", "soap"]},
     ),
     Unsupported(
-        name="Megatron 0.19's layer-wise optimizer without a layout",
-        flags="no-use-layer-wise-param-layout",
-        reason="it divides the parameters behind the back of plain DDP",
-        idle={"*": lambda args: not args.use_layer_wise_distributed_optimizer},
-    ),
-    Unsupported(
         name="Other schedules and updates",
         flags="embedding-min-norm freeze-all-layers step-lr-rescale-* max-steps",
         reason="a fault restores only Megatron's plain schedule, and trained weights",

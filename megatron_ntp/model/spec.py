@@ -60,12 +60,15 @@ class Unsplittable(UserError):
 
 
 # A spec is a `ModuleSpec`, or a `partial` of a class or of one of its class methods.
+def _is_megatrons(kind: type) -> bool:
+    return kind.__module__.startswith("megatron.core.")
+
+
 def behaviour_of(kind: Any) -> Any:
     """The class itself, or its base if it only renames that, as Bridge's Qwen3.5 layers do."""
-    while (
-        isinstance(kind, type) and len(kind.__bases__) == 1 and vars(kind).keys() <= _OF_ANY_CLASS
-    ):
-        kind = kind.__base__
+    is_empty = isinstance(kind, type) and vars(kind).keys() <= _OF_ANY_CLASS
+    if is_empty and not _is_megatrons(kind) and [*map(_is_megatrons, kind.__bases__)] == [True]:
+        return kind.__base__
     return kind
 
 

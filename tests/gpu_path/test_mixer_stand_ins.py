@@ -21,6 +21,7 @@ def both(name):
     for package in (top, f"{top}.ops", f"{top}.modules", f"{top}.{inner[0]}"):
         sys.modules[package] = ModuleType(package)
         sys.modules[package].__path__ = [str(RELEASED.joinpath(*package.split(".")))]
+    sys.modules[top].__version__ = ""
     return stand_in, importlib.import_module(name)
 
 

@@ -94,6 +94,14 @@ EXPERTS = fields(
 )
 RECIPE = "nemotron_3_nano_4b_pretrain_8gpu_h100_bf16_config"
 NEMOTRON = BridgeSpec(3, 2, 0, "optimizer.use_precision_aware_optimizer=False", model=RECIPE)
+# Megatron's graphs take their inputs in bf16, whatever the model's type.
+QWEN = BridgeSpec(
+    3,
+    2,
+    0,
+    fields(model={"cuda_graph_impl": "none", "cuda_graph_modules": []}),
+    model="qwen35_text_9b_pretrain_8gpu_gb200_bf16_config",
+)
 
 
 def test_a_dense_job_with_callbacks_evaluation_and_logs_shrinks_and_regrows(jobs, tmp_path):
@@ -124,9 +132,7 @@ def test_a_dense_job_with_callbacks_evaluation_and_logs_shrinks_and_regrows(jobs
             ),
             id="an interleaved pipeline that is cut anew",
         ),
-        slow(
-            replace(NEMOTRON, model="qwen35_text_9b_pretrain_8gpu_gb200_bf16_config"), id="Qwen3.5"
-        ),
+        slow(QWEN, id="Qwen3.5"),
         slow(BridgeSpec(3, 1, 0, model="provider"), id="the only replica"),
     ],
 )

@@ -15,6 +15,7 @@ import warm
 from harness import other_release
 from jobs import MOCK_DATA, TINY_GPT
 from megatron_ntp.estimate.config.job_config import megatron_flags
+from test_hybrids import IN_THIRDS, QWEN3_NEXT
 
 ROOT = Path(__file__).parents[2]
 RECIPES = ROOT.parent / "shared/data/recipes"
@@ -70,6 +71,25 @@ def recipe(name):
     """Its world size and its flags."""
     text = (RECIPES / f"{name}.flags").read_text()
     return int(re.search(r"world-size: (\d+)", text)[1]), shlex.split(text, comments=True)
+
+
+@pytest.mark.skipif(not RECIPES.exists(), reason="needs ../shared/data")
+def test_megatron_lms_mamba_recipe_is_accepted_and_has_its_published_size(check):
+    """8.66 billion, by Waleffe et al., arXiv:2406.07887."""
+    code, result = check(*recipe("../more-recipes/mlm-mamba-8b"), "--json", "--vocab-size=256000")
+    assert code == 0 and result["parameters"] == pytest.approx(8.66e9, rel=2e-3)
+    assert 1 < result["degraded_step_seconds"] / result["step_seconds"] < 4 / 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "flags", ["--hybrid-layer-pattern M*G-ME --moe-latent-size 16", QWEN3_NEXT]
+)
+def test_the_cost_model_counts_a_hybrids_parameters(jobs, check, flags):
+    spec = IN_THIRDS.but(f"{flags} --expert-model-parallel-size 1", tp=1, dp=1, steps=1)
+    built = re.search(r"number of parameters on .*: (\d+)", jobs.run(spec, ntp=False).stdout)[1]
+    _, result = check(2, shlex.split(" ".join(spec.words("unused", MOCK_DATA))), "--json")
+    assert result["parameters"] == pytest.approx(int(built), rel=0.02)
 
 
 @pytest.mark.skipif(not RECIPES.exists(), reason="needs ../shared/data")

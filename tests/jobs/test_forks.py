@@ -29,6 +29,8 @@ from megatron_ntp.compat.megatron_lm import needs, offers
 from megatron_ntp.errors import UserError
 from test_experts import DEEPSEEK, moe
 from test_features import survive
+from test_hybrids import IN_THIRDS
+from test_shapes import lose_and_regain
 
 PACKAGE = Path(lookup.__file__).parents[1]
 INSTALLED = Path(sysconfig.get_path("purelib"), "megatron")
@@ -198,6 +200,14 @@ def test_a_checkout_trains_in_place_through_a_kill_saves_and_a_return(jobs, chec
 def test_a_checkout_trains_experts_in_place(jobs, checkout, text):
     spec = moe(2, 4, f"--sequence-parallel {DEEPSEEK}").but(OVERLAPPED, data=text, script=checkout)
     assert_same_curve(survive(jobs, spec, victim=0), jobs.stock(spec))
+
+
+def test_a_checkout_trains_a_hybrid_with_its_own_script(jobs, checkout, text):
+    stack = "--spec megatron.core.models.hybrid.hybrid_layer_specs hybrid_stack_spec"
+    script = checkout.replace("pretrain_gpt.py", "pretrain_hybrid.py")
+    spec = IN_THIRDS.but(f"--hybrid-layer-pattern M*G-ME {stack}", data=text, script=script)
+    job, _, spec = lose_and_regain(jobs, spec)
+    assert_same_curve(job, jobs.stock(spec))
 
 
 def test_a_checkout_saves_asynchronously_and_resumes(jobs, checkout, tmp_path):

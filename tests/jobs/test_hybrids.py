@@ -11,7 +11,7 @@ from test_shapes import lose_and_regain, work_in
 from test_transformer_engine import FP8, assert_near
 
 MAMBA = "--mamba-num-heads 12 --mamba-head-dim 8 --mamba-state-dim 8"
-DELTA_NET = "--linear-key-head-dim 8 --linear-value-head-dim 4"
+DELTA_NET = "--linear-key-head-dim 8 --linear-value-head-dim 4 --linear-conv-kernel-dim 3"
 EXPERTS = (
     "--num-experts 6 --moe-ffn-hidden-size 24 --moe-aux-loss-coeff 0.05 --moe-grouped-gemm "
     "--moe-token-dispatcher-type alltoall --expert-tensor-parallel-size 1"

@@ -108,6 +108,7 @@ def test_an_older_megatron(jobs, text, release):
     job = jobs.run(spec, "--ntp-inject-fault 0@2 --ntp-inject-fault 2@4", env=env)
     assert_shrank_in_place(job, [0, 2])
     assert_same_curve(job, jobs.stock(spec, env=env))
+    assert "its code is untested" not in job.stderr
 
 
 @pytest.mark.slow

@@ -120,9 +120,11 @@ def test_gloo_is_refused_only_on_gpus(monkeypatch, has_gpu, refused):
         ("--dataloader-type external", ["--dataloader-type"]),
         ("--moe-router-load-balancing-type aux_loss seq_aux_loss --cp-comm-type allgather", []),
         (
-            "--moe-router-load-balancing-type aux_loss quantile_balancing --cp-comm-type p2p a2a",
+            "--moe-router-load-balancing-type aux_loss quantile_balancing --cp-comm-type p2p a2a "
+            "--num-experts 4 --context-parallel-size 2",
             ["--cp-comm-type", "--moe-router-load-balancing-type"],
         ),
+        ("--moe-router-load-balancing-type quantile_balancing --cp-comm-type a2a", []),
     ],
 )
 def test_a_flag_is_refused_only_for_values_that_matter(flags, refused):

@@ -21,6 +21,7 @@ from megatron_ntp.errors import UserError
 
 # See `fingerprint`.
 TESTED = {
+    "7848f9a7472b6d6c": "megatron-core 0.19.2",
     "0c4c49d2fbe3d166": "megatron-core 0.20.1",
     "92ef378f2e357cf3": "megatron-core 0.21.0",
     "0e009db40bc97ae8": "Megatron-LM d98e8a64dd",
