@@ -36,7 +36,7 @@ _WITHOUT_EFFECT = {
     ),
     **dict.fromkeys(("duplicate-stdout-filters", "duplicate-stderr-filters"), (True, _OWN_OUTPUT)),
 }
-_NOT_TORCHRUNS = ("help", "respawn_after", "rejoin")
+_NOT_TORCHRUNS = ("help", "respawn_after", "rejoin", "dry_run")
 _LOOPBACK = re.compile(r"(ip6-)?localhost|127(\.\d+){3}|::1", re.IGNORECASE)
 _SHORT = {"redirects": ["-r"], "tee": ["-t"], "module": ["-m"]}
 # A launcher's variables for: this task, all tasks, this task on its machine.
@@ -61,6 +61,7 @@ class Launch:
     local_address: str | None
     respawn_after: float | None
     rejoin: bool
+    is_dry: bool = False
     imports_once: bool
     script: str | None
     is_module: bool
@@ -100,6 +101,7 @@ def _parser() -> Parser:
     add("no-python", argparse.SUPPRESS, action="store_true")
     add("respawn-after", "start a dead rank again", type=at_least(0, float), metavar="SECONDS")
     add("rejoin", "replace a node that a running job has lost", action="store_true")
+    add("dry-run", "start nothing, and answer as `check` does", action="store_true")
     for name, (takes_value, _) in _WITHOUT_EFFECT.items():
         add(name, argparse.SUPPRESS, **({} if takes_value else {"action": "store_true"}))
     return parser
@@ -219,7 +221,7 @@ def parse(argv: Sequence[str], env: Mapping[str, str]) -> Launch:
     node = args.node_rank
     if node is None and (nodes == 1 or nodes == int(tasks)):
         node = 0 if nodes == 1 else int(task)
-    if node is None and args.rdzv_backend != "c10d" and not args.rejoin:
+    if node is None and args.rdzv_backend != "c10d" and not (args.rejoin or args.dry_run):
         raise UserError(f"--nnodes {nodes} needs --node-rank, or --rdzv-backend c10d")
     if node is not None and node >= nodes:
         raise UserError(f"--node-rank {node} is not below --nnodes {nodes}")
@@ -234,7 +236,7 @@ def parse(argv: Sequence[str], env: Mapping[str, str]) -> Launch:
     ]
     if most and most != least:
         notices.append(f"--nnodes {least}:{most} starts with {most} nodes, and outlives their loss")
-    address, port = _master(args, env, nodes)
+    address, port = _master(args, env, 1 if args.dry_run else nodes)
     return Launch(
         nodes=nodes,
         node=node,
@@ -245,6 +247,7 @@ def parse(argv: Sequence[str], env: Mapping[str, str]) -> Launch:
         local_address=args.local_addr,
         respawn_after=args.respawn_after,
         rejoin=args.rejoin,
+        is_dry=args.dry_run,
         imports_once=args.start_method != "spawn",
         script=script,
         is_module=args.module,

@@ -17,15 +17,21 @@ from megatron_ntp.compat.quiet import quietly
 from megatron_ntp.config import NtpConfig, Parser
 from megatron_ntp.errors import Rejected, UserError
 from megatron_ntp.estimate.config.assumptions import assumptions
-from megatron_ntp.estimate.config.hardware import Hardware
-from megatron_ntp.estimate.config.job_config import add_config_arguments, load_config
+from megatron_ntp.estimate.config.job_config import (
+    Config,
+    add_config_arguments,
+    check_counts,
+    load_config,
+)
 from megatron_ntp.estimate.config.limits import check_sizes
+from megatron_ntp.estimate.cost import mirror
 from megatron_ntp.estimate.cost.loss import (
     cost_model,
     estimate_loss,
     fatal_loss_warning,
 )
 from megatron_ntp.estimate.cost.planner import Planner
+from megatron_ntp.units import GIB
 from megatron_ntp.views import verdicts
 
 
@@ -53,44 +59,46 @@ def _parser() -> Parser:
 
 def _job(
     options: argparse.Namespace, words: list[str], unknown: list[str]
-) -> tuple[list[str], int, Hardware]:
+) -> tuple[list[str], Config]:
     """Flags on the command line reach Megatron as they are, since they may be a script's own.
 
     A file's flag whose value is an unset variable goes to `unknown` instead.
     """
     file = Path(words.pop(0)) if words and not words[0].startswith("-") else None
-    if options.set and not file:
+    if not file and any("." not in each.partition("=")[0] for each in options.set):
         raise UserError("--set changes a CONFIG, and none is given")
     size = [f"world-size={options.world_size}"] if options.world_size else []
     config = load_config(file, [*options.set, *size], options.hardware)
     if config.world_size is None:
         raise UserError("the number of GPUs is not known; pass --world-size")
     check_sizes({"world_size": config.world_size})
+    check_counts(words)
     unset = [flag for flag in config.unknown if "$" in "".join(flag)]
     unknown += [flag[0] for flag in unset]
     judged = replace(config, unknown=[flag for flag in config.unknown if flag not in unset])
-    return [*judged.words, *words], config.world_size, config.hardware
+    return [*judged.words, *words], config
 
 
 class _Accepted(NamedTuple):
     flags: dict[str, Any]
     config: NtpConfig
-    world_size: int
-    hardware: Hardware
+    cluster: Config
 
 
 class _No(Exception):
     """Its cause says why NTP cannot run the job."""
 
 
-def _for_megatron_lm(options: argparse.Namespace, rest: list[str], unknown: list[str]) -> _Accepted:
-    script = None
-    if rest and rest[0].endswith(".py"):
-        if not os.path.isfile(script := rest.pop(0)):
+def _for_megatron_lm(
+    options: argparse.Namespace, script: str | None, rest: list[str], unknown: list[str]
+) -> _Accepted:
+    if script:
+        if not os.path.isfile(script):
             raise UserError(f"the script {script} does not exist")
         # The Megatron beside it is the one that its job would import.
         sys.path.insert(0, os.path.dirname(os.path.realpath(script)))
-    words, world_size, hardware = _job(options, rest, unknown)
+    words, cluster = _job(options, rest, unknown)
+    world_size = cluster.world_size or 0
     config, arguments = NtpConfig.split_from([*words, "--enable-ntp"])
     try:
         config.check_against(world_size)
@@ -102,7 +110,7 @@ def _for_megatron_lm(options: argparse.Namespace, rest: list[str], unknown: list
             args = validated_flags(script, arguments, config, unknown)
     except UserError as error:
         raise _No from error
-    return _Accepted(vars(args), config, world_size, hardware)
+    return _Accepted(vars(args), config, cluster)
 
 
 def _for_bridge(options: argparse.Namespace, rest: list[str]) -> _Accepted:
@@ -110,25 +118,28 @@ def _for_bridge(options: argparse.Namespace, rest: list[str]) -> _Accepted:
         job = bridge_jobs.load(options, rest)
     except Rejected as error:
         raise _No from error
-    assert job.world_size
     config, _ = NtpConfig.split_from([*job.words, "--enable-ntp"])
-    return _Accepted(job.arguments, config, job.world_size, job.hardware)
+    return _Accepted(job.arguments, config, job)
 
 
-def main(argv: list[str]) -> int:
+def main(argv: list[str], script: str | None = None) -> int:
     options, rest = _parser().parse_known_args(argv)
+    if rest and rest[0].endswith(".py") and not script:
+        script = rest.pop(0)
     unknown: list[str] = []
+    words = [script, *rest] if script else rest
     try:
-        flags, config, world_size, hardware = (
-            _for_bridge(options, rest)
-            if bridge_jobs.names_one(rest)
-            else _for_megatron_lm(options, rest, unknown)
+        flags, config, cluster = (
+            _for_bridge(options, words)
+            if bridge_jobs.names_one(words)
+            else _for_megatron_lm(options, script, rest, unknown)
         )
     except _No as no:
         reasons = getattr(no.__cause__, "reasons", {})
         return _say_no(
             reasons or {"error": str(no.__cause__)}, list(reasons), unknown, options.json
         )
+    world_size, hardware = cluster.world_size or 0, cluster.hardware
     flags |= {
         "ntp_batch_policy": config.batch_policy,
         "ntp_spares": config.spares,
@@ -146,12 +157,18 @@ def main(argv: list[str]) -> int:
         reasons = {"--ntp-failed-ranks": "no replica can run without these ranks"}
         return _say_no(reasons, list(reasons), unknown, options.json)
     loss = estimate_loss(flags, world_size, hardware)
+    needed = mirror.bytes_on_a_node(loss, hardware, world_size) / GIB
+    if config.mirror_memory is not None and needed > config.mirror_memory:
+        reasons = {"--ntp-mirror-memory": f"after a fault, a node's mirror needs {needed:.3g} GiB"}
+        return _say_no(reasons, list(reasons), unknown, options.json)
+    rate, interval = cluster.recovery.mirror_bandwidth, config.snapshot_interval or 1
+    doubts = mirror.doubts(loss, hardware, world_size, rate, interval)
     if warning := fatal_loss_warning(cost, config.failed_ranks, domains):
         ended = dict.fromkeys(["degraded_step_seconds", "degraded_throughput", "degraded_shape"])
         loss = msgspec.structs.replace(loss, **ended)
     assumed = [verdicts.hardware_assumed(hardware), *assumptions(flags)]
-    result = {"ok": True, "refused": [], "reasons": {}, "unknown": unknown}
+    result = {"ok": True, "refused": [], "reasons": {}, "unknown": unknown, "doubts": doubts}
     result |= msgspec.to_builtins(loss) | {"survives": not warning, "assumptions": assumed}
-    text = verdicts.acceptance(loss, config.batch_policy, warning, assumed, unknown)
+    text = verdicts.acceptance(loss, config.batch_policy, warning, doubts, assumed, unknown)
     print(json.dumps(result, indent=2) if options.json else text)
-    return int(options.strict and bool(warning or not loss.fits))
+    return int(options.strict and bool(warning or doubts or not loss.fits))

@@ -5,9 +5,11 @@ import os
 import resource
 import shutil
 import signal
+import sys
 import tempfile
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from importlib.util import find_spec
 from pathlib import Path
 
 from megatron_ntp.agent import environment, flags, slurm, zygote
@@ -33,9 +35,35 @@ def _exit_signal(arguments: list[str]) -> int | None:
     return signal.Signals[given.exit_signal].value if given.exit_signal_handler else None
 
 
+def _file_of(module: str) -> str:
+    sys.path.insert(0, os.getcwd())
+    with suppress(ImportError):
+        spec = find_spec(module)
+        if spec and spec.submodule_search_locations:
+            spec = find_spec(f"{module}.__main__")
+        if spec and spec.origin:
+            return spec.origin
+    raise UserError(f"the training script, module {module}, cannot be found")
+
+
+def _check(launch: flags.Launch) -> int:
+    """Under `srun`, the first node answers for all."""
+    from megatron_ntp.cli import check
+
+    if launch.node:
+        return 0
+    script = launch.script
+    if script and launch.is_module:
+        script = _file_of(script)
+    size = launch.nodes * launch.ranks_per_node
+    return check.main([*launch.arguments, "--world-size", str(size)], script)
+
+
 def main(argv: list[str]) -> int:
     launched = time.time()
     launch = flags.parse(argv, os.environ)
+    if launch.is_dry:
+        return _check(launch)
     config, arguments = NtpConfig.split_from(launch.arguments)
     config.check_against(launch.nodes * launch.ranks_per_node)
     exit_signal = _exit_signal(arguments)

@@ -72,6 +72,7 @@ def _runs(asked: int | None, faults: float) -> range:
 
 def _trace_failures(config: Config, trace: Trace) -> Failures:
     failures, classes = config.failures, {fault.kind for fault in trace.faults}
+    at_most("trace-servers", failures.trace_servers or 0, MOST_SIMULATED_GPUS)
     if (failures.trace_servers or trace.servers) < trace.servers:
         raise UserError(
             f"{config.path}: trace-servers is {failures.trace_servers}, "

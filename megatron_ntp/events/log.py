@@ -7,6 +7,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,6 +15,7 @@ import msgspec
 
 from megatron_ntp.errors import UserError
 
+_LONGEST_LINE = 64 * 2**20
 FORMAT_VERSION = 1
 FILE_NAME = "events.jsonl"
 
@@ -75,7 +77,9 @@ def read(path: Path) -> Iterator[tuple[int, Event]]:
     skipped, has_events = [], False
     try:
         with path.open(encoding="utf-8-sig", errors="replace") as lines:
-            for number, line in enumerate(lines, 1):
+            for number, line in enumerate(iter(partial(lines.readline, _LONGEST_LINE), ""), 1):
+                if len(line) == _LONGEST_LINE:
+                    raise UserError(f"{path}:{number}: is longer than an event's limit of 64 MiB")
                 try:
                     yield number, _parse(line)
                     has_events = True

@@ -23,18 +23,25 @@ def hardware_assumed(gpu: Hardware) -> str:
     )
 
 
-def _heading(loss: LossEstimate, is_fatal: bool) -> str:
+def _heading(loss: LossEstimate, is_fatal: bool, has_doubts: bool) -> str:
     if loss.gpu_memory_bytes > loss.gpu_capacity_bytes:
         return "Doubtful: NTP takes these flags, but the job may not fit in memory even when whole."
     if is_fatal:
         return "Runs, but will not survive a loss."
     if not loss.fits:
         return "Runs, but has no room to shrink: a loss drops every GPU that it slows down."
+    if has_doubts:
+        return "Runs, but its mirror asks too much of a node."
     return "Yes: this job can run with NTP."
 
 
 def acceptance(
-    loss: LossEstimate, policy: str, warning: str | None, assumed: list[str], unknown: list[str]
+    loss: LossEstimate,
+    policy: str,
+    warning: str | None,
+    doubts: list[str],
+    assumed: list[str],
+    unknown: list[str],
 ) -> str:
     def memory(size: int) -> str:
         overflow = " - does not fit" if size > loss.gpu_capacity_bytes else ""
@@ -66,7 +73,7 @@ def acceptance(
     rows |= memories
     if rate := loss.mirror_bytes_per_second_per_node:
         rows["network for the mirror"] = f"{rate / 1e9:.2g} GB/s a node, each way"
-    lines = [f"{_heading(loss, bool(warning))} Estimated by the cost model:"]
+    lines = [f"{_heading(loss, bool(warning), bool(doubts))} Estimated by the cost model:"]
     lines += [f"  {label:32}{value}" for label, value in rows.items()]
-    lines += [*filter(None, [warning]), "Assumed:", *(f"  {line}" for line in assumed)]
+    lines += [*filter(None, [warning]), *doubts, "Assumed:", *(f"  {line}" for line in assumed)]
     return "\n".join([*lines, *_not_judged(unknown)])

@@ -162,3 +162,7 @@ def test_a_successor_repeats_no_step_and_adds_nothing_to_an_ended_job(write_log)
     (late := successor(log)).write("failed", cause="late")
     assert late.has_ended and not late.flush(20)
     assert RunLog(log).ledger.state == "finished"
+
+
+def test_a_file_without_an_end_is_refused(cli):
+    assert "longer than an event's limit" in cli("status", "/dev/zero", status=2)

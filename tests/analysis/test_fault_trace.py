@@ -54,14 +54,17 @@ def test_a_trace_as_people_save_it(read, text, encoding):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (CSV.replace("2.5", "soon"), "trace:4: event_time must be a number"),
+        (CSV.replace("2.5", "soon"), "trace:4: event_time 'soon' is not a date, nor a number"),
         (CSV.replace("2.5", "2,5"), "trace:4: 5 cells under 4 headings"),
         (CSV.replace("2.5", "1711756800"), "trace:4: event_time 1711756800 is in a known time"),
         (CSV.replace("2.5", "20000"), "trace:4: event_time must be in days"),
         (CSV.replace("2.5", "03/04/2026"), "trace:4: event_time .* with the year first"),
+        (CSV.replace("2.5", "March 4"), "trace:4: event_time .* is ambiguous"),
+        (CSV.replace("2.5", "2026-03-04 05:00 XYZT"), "trace:4: .* time zone as an offset"),
+        (CSV.replace(",", " "), "trace:1: no , ; \\| or tab separates"),
         (CSV.replace("2.5", "2026-02-30"), "trace:4: event_time .* is not a date"),
         ("[" * 100_000, "nested too deeply"),
-        (CSV.replace("a,3.0", "c,3.0"), "trace:5: fault_end matches no .* 'nic' on 'c'"),
+        (CSV.replace("a,3.0", "b,3.0"), "trace:5: fault_end matches no .* 'nic' on 'b'"),
         (json.dumps(RECORDS, indent=1).replace("fault_end", "over"), "trace:26: event_type must"),
         (json.dumps(RECORDS, indent=1)[:-20], "trace:39: not valid JSON"),
         ('{"node_id": "a", "event_type": "fault_start"}', "trace:1: no event_time"),
@@ -87,6 +90,10 @@ def dated(spell):
         lambda date: date.astimezone(timezone(timedelta(hours=date.day))).isoformat(),
         "{:%Y-%m-%d %H:%M}".format,
         "{:%Y/%m/%d %H:%M:%S} UTC".format,
+        lambda date: f"{date.year}/{date.month}/{date.day} {date.hour}:{date:%M}",
+        "{:%d %b %Y %I:%M %p}".format,
+        "{:%a %b %d %H:%M:%S UTC %Y}".format,
+        "{:%Y%m%dT%H%M%SZ}".format,
         lambda date: f"{date.timestamp():.0f}",
         lambda date: f"{1000 * date.timestamp():.0f}",
     ],
@@ -124,6 +131,37 @@ alps|d|2026-03-05T00:00:00|2026-03-09T00:00:00|IDLE~|Powered down|root(0)
 )
 def test_slurms_events_without_the_planned_ones(read, text):
     assert read(text).faults == [ServerFault(0, 0, 2.5, "gpu"), ServerFault(1, 1, 2.5, "node")]
+
+
+@pytest.mark.parametrize(
+    ("states", "faults"),
+    [
+        ("1 2 DOWN* NHC: GPU missing", [(0, 1, "node")]),
+        ("1 2 DOWN gpu07 not responding", [(0, 1, "node")]),
+        ("1 2 DRAIN NHC: disk full on gpu07", [(0, 1, "node")]),
+        ("1 2 DRAIN Xid 79, to be updated", [(0, 1, "gpu")]),
+        ("1 2 DRAIN unplanned stop", [(0, 1, "node")]),
+        ("1 2 DRAIN scheduled maintenance", []),
+        ("1 2 DRAIN GPU driver upgrade; 2 3 DOWN* Not responding", []),
+        ("3 4 DRAIN reboot; 1 2 DRAINING Xid 79; 2 3 DOWN* Not responding", [(0, 3, "gpu")]),
+        ("1 2 DRAIN Xid 79; 3 4 DOWN* Not responding", [(0, 1, "gpu"), (2, 3, "node")]),
+    ],
+)
+def test_an_outage_in_slurm_counts_once_and_by_its_cause(read, states, faults):
+    rows = ["NodeName|TimeStart|TimeEnd|State|Reason", "z|2026-03-01|2026-03-09|DOWN|fan"]
+    for start, end, state, reason in (each.split(maxsplit=3) for each in states.split("; ")):
+        rows.append(f"gpu07|2026-03-0{start}T00:00:00|2026-03-0{end}T00:00:00|{state}|{reason}")
+    assert [fault[1:] for fault in read("\n".join(rows)).faults[:-1]] == faults
+
+
+def test_a_fault_may_have_begun_before_the_trace(read):
+    assert read(CSV + "c,0.5,fault_end,Fan\n").faults == [*FAULTS, ServerFault(2, 0, 0.5, "fan")]
+
+
+def test_too_many_watched_servers_are_refused(cli, configs, tmp_path):
+    (path := tmp_path / "trace.csv").write_text(CSV)
+    words = configs / "tiny.yaml", "--trace", path, "--set", "failures.trace-servers=1e9"
+    assert "trace-servers is 1,000,000,000, and the limit" in cli("simulate", *words, status=2)
 
 
 def test_overlapping_faults_count_their_server_once(read):

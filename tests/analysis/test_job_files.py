@@ -80,6 +80,43 @@ def test_variables_come_from_the_environment(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
+    ("text", "flags"),
+    [
+        ("--wandb-exp-name run#3 --seed 2 # it's 2", {"wandb-exp-name": "run#3", "seed": 2}),
+        ("--wandb-exp-name '# 3' --seed 2", {"wandb-exp-name": "# 3", "seed": 2}),
+        ("--bf16 $SEVERAL $EMPTY", {"bf16": True, "seed": 2, "swiglu": True}),
+        ("$SEVERAL", {"seed": 2, "swiglu": True}),
+        ("--bf16 ${UNSET:---seed 3} ${UNSET:-}", {"bf16": True, "seed": 3}),
+        ('--wandb-exp-name "$NAME"', {"wandb-exp-name": "a b"}),
+        ("--mtp-num-layers 0", {"mtp-num-layers": 0}),
+    ],
+)
+def test_a_file_of_flags_is_split_as_by_a_shell(tmp_path, monkeypatch, text, flags):
+    for name, value in {"SEVERAL": "--seed 2\n --swiglu", "EMPTY": "", "NAME": "a b"}.items():
+        monkeypatch.setenv(name, value)
+    (path := tmp_path / "job").write_text(text)
+    assert load_config(path).flags == flags
+
+
+@pytest.mark.parametrize("name", ["llama3-8b.sbatch", "launch.sh"])
+def test_a_launch_script_is_told_to_use_a_dry_run(cli, configs, name):
+    assert "run --dry-run" in cli("simulate", configs / name, status=2)
+
+
+@pytest.mark.parametrize(
+    ("flag", "status"), [("--mtp-num-layers", 0), ("--num-experts", 0), ("--kv-channels", 2)]
+)
+def test_a_zero_means_the_same_in_a_file_and_on_the_command_line(
+    check, configs, tmp_path, flag, status
+):
+    words = [*megatron_flags(configs / "tiny.yaml"), flag, "0"]
+    (path := tmp_path / "job.flags").write_text(shlex.join(words))
+    assert check(path, "--world-size", 8, status=status) == check(
+        *words, "--world-size", 8, status=status
+    )
+
+
+@pytest.mark.parametrize(
     ("text", "message"),
     [
         ("--bf16\n--num-layers many", "job:2: num-layers must be a number, not 'many'"),

@@ -37,12 +37,13 @@ def last_batch_size(args: Any) -> int:
 
 def without_unknown(
     parser: argparse.ArgumentParser, argv: Sequence[str]
-) -> tuple[list[str], list[str]]:
-    """The words that `parser` can judge; and the flags, or flags' choices, that it has not."""
+) -> tuple[list[str], dict[str, list[str]]]:
+    """The words that `parser` can judge; and the flags that it cannot, with their values."""
     flags: list[list[str]] = []
     for word in argv:
         flags.append([word]) if word.startswith("--") or not flags else flags[-1].append(word)
-    known, unknown = [], []
+    known: list[str] = []
+    unknown: dict[str, list[str]] = {}
     for first, *rest in flags:
         flag, *attached = first.split("=", 1)
         if action := action_for(parser, flag):
@@ -51,8 +52,8 @@ def without_unknown(
         else:
             is_known = not flag.startswith("--") or flag.startswith("--ntp-")  # which are mistakes
         known += [first, *rest] if is_known else []
-        unknown += [] if is_known else [flag]
-    return known, list(dict.fromkeys(unknown))
+        unknown |= {} if is_known else {flag: [*attached, *rest]}
+    return known, unknown
 
 
 def allow_batch_size_beside_schedule(args: Any) -> None:

@@ -27,6 +27,7 @@ class Hardware(Settings, frozen=True, kw_only=True):
     watts: Positive
     gpus_per_node: Count = 8
     flash_efficiency: Efficiency | None = None
+    host_memory_gib: Positive | None = None
 
     @property
     def memory_bytes(self) -> int:
@@ -44,7 +45,8 @@ def hardware_like(gpu: tuple[str, int] | None) -> Hardware:
     """For a GPU of this name and so many bytes. Any other, or none, is taken for an H100."""
     if gpu is None:
         return load_hardware("h100")
-    name = next((each for each in built_in_hardware() if each in gpu[0].lower()), "h100")
+    names = [each for each in built_in_hardware() if each in gpu[0].lower()]
+    name = max(names, key=len, default="h100")  # "gb200" has "b200" in it
     return replace(load_hardware(name), memory_gib=gpu[1] / GIB)
 
 

@@ -1,8 +1,10 @@
 """A CONFIG: Megatron's flags as YAML, with the cluster and its failures beside them."""
 
 import argparse
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -10,22 +12,34 @@ from megatron_ntp.config import NtpConfig
 from megatron_ntp.errors import UserError
 from megatron_ntp.estimate.config.assumptions import assumptions
 from megatron_ntp.estimate.config.flag_kinds import command_line, known_flags, read_flag
-from megatron_ntp.estimate.config.hardware import Hardware, load_hardware
+from megatron_ntp.estimate.config.hardware import Hardware, built_in_hardware, load_hardware
 from megatron_ntp.estimate.config.huggingface import read_huggingface
 from megatron_ntp.estimate.config.inputs import Entry, located, normal_key, suggestion
 from megatron_ntp.estimate.config.job import Job
 from megatron_ntp.estimate.config.job_files import OWN_FLAGS, Given, read_job, read_words
 from megatron_ntp.estimate.config.layers import read_frequency
-from megatron_ntp.estimate.config.schema import Count, Settings, fields_of, read, read_settings
+from megatron_ntp.estimate.config.schema import (
+    Amount,
+    Count,
+    Settings,
+    fields_of,
+    read,
+    read_settings,
+)
 from megatron_ntp.estimate.config.settings import Failures, Recovery
 
 _SECTIONS: dict[str, type[Settings]] = {"failures": Failures, "recovery": Recovery}
 _OWN_KEYS = (*OWN_FLAGS, *_SECTIONS)
 _COMMAND_LINE = "the command line"
-_SIZES = ("-parallel-size", "-batch-size", "hidden-size", "num-layers", "seq-length")
-_COUNTS = ("num-attention-heads", "num-query-groups", "kv-channels", "vocab-size", "num-experts")
-_WIDTHS = ("-topk", "-intermediate-size", "-lora-rank", "-head-dim")
-_STEPS = ("-pipeline-stage", "-pipeline-rank", "save-interval", "train-iters", "train-samples")
+_AT_LEAST_ONE = re.compile(
+    r"((tensor|pipeline|expert)-model|expert-tensor|context)-parallel-size|(micro|global)-batch-size"
+    r"|((moe-)?ffn-)?hidden-size|num-(layers|attention-heads|query-groups)|seq-length|kv-channels"
+    r"|(padded-)?vocab-size|moe-router-topk"
+)
+_AT_LEAST_ZERO = re.compile(
+    r".*(-size|-layers|-length|-topk|-rank|-dim|-stage|save-interval)|num-experts|train-.*"
+)
+"""Megatron may take 0 for none."""
 _SHORTHAND = {
     "tp": "tensor-model-parallel-size",
     "pp": "pipeline-model-parallel-size",
@@ -105,13 +119,28 @@ def _override(entries: dict[str, Entry], assignment: str) -> None:
         entries.pop(key, None)
 
 
+def _check_count(entry: Entry) -> None:
+    if known_flags().get(entry.key) != "int":
+        return
+    if _AT_LEAST_ONE.fullmatch(entry.key):
+        read(entry, Count)
+    elif _AT_LEAST_ZERO.fullmatch(entry.key):
+        read(entry, Amount)
+
+
+def check_counts(words: Sequence[str]) -> None:
+    """As in a file, for a command line that goes to Megatron as it is."""
+    for flag, value in pairwise(part for word in words for part in word.split("=", 1)):
+        if flag.startswith("--") and value.lstrip("-").isdecimal():
+            _check_count(Entry(flag[2:], value, _COMMAND_LINE))
+
+
 def _flags(entries: dict[str, Entry]) -> dict[str, Any]:
     flags = {}
     for key, entry in entries.items():
         if key not in known_flags():
             raise _unknown_key(entry)
-        if known_flags()[key] == "int" and key.endswith((*_SIZES, *_COUNTS, *_WIDTHS, *_STEPS)):
-            read(entry, Count)
+        _check_count(entry)
         flags[key] = read_flag(entry)
         with located(entry.where):
             if key.startswith("ntp-"):
@@ -179,8 +208,9 @@ def megatron_flags(path: Path) -> list[str]:
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> None:
     """The words that `parser` does not know are the job: a file, then flags, or either."""
+    gpus = ", ".join(built_in_hardware())
     parser.add_argument("--world-size", metavar="N", help="the number of GPUs, spares included")
-    parser.add_argument("--hardware", metavar="NAME", help="a100, h100, h200, gb200 or a file")
+    parser.add_argument("--hardware", metavar="NAME", help=f"{gpus} or a file")
     parser.add_argument(
         "--set",
         action="append",

@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 from collections.abc import Iterable
+from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,8 +24,13 @@ from megatron_ntp.estimate.config.inputs import (
 OWN_FLAGS = ("world-size", "hardware", "hf-config")
 """Not Megatron's, but a file of flags may have them."""
 # In YAML, a colon would follow.
-_STARTS_WITH_A_FLAG = re.compile(r"(?:\s*+#.*+)*+\s*+--\w[\w-]*+(?![ \t]*:)")
-_VARIABLE = re.compile(r"\$(?:\{(\w+)(?::?-([^}]*))?\}|(\w+))")
+_STARTS_WITH_A_FLAG = re.compile(r"(?:\s*+#.*+)*+\s*+(?:--\w[\w-]*+(?![ \t]*:)|\$)")
+_VARIABLE = re.compile(r"\$(?:\{(\w+)(?:(:?)-([^}]*))?\}|(\w+))")
+# `shlex` takes a `#` within a word for a comment, and does not say what was in quotes.
+_SHELL_WORD = re.compile(r"""(?:\$\{[^}]*+\}|[^\s'"\\]|\\.|'[^']*+'|"(?:[^"\\]|\\.)*+")++|\S.*""")
+_SHELL_SCRIPT = re.compile(
+    r"(?m)\A#!|^#SBATCH|^ *(?:srun|torchrun|megatron-ntp|python3?|export|source) (?!:)|^[A-Z_]++="
+)
 
 type _Word = tuple[str, str]
 """With its place."""
@@ -38,7 +44,10 @@ class Given(NamedTuple):
 
 def _expanded(word: str) -> str:
     def value(match: re.Match[str]) -> str:
-        return os.environ.get(match[1] or match[3]) or match[2] or match[0]
+        name, fills_empty, default = match[1] or match[4], match[2], match[3]
+        if name in os.environ and (os.environ[name] or not fills_empty):
+            return os.environ[name]
+        return match[0] if default is None else default
 
     return _VARIABLE.sub(value, word)
 
@@ -85,10 +94,15 @@ def read_words(words: Iterable[_Word]) -> Given:
 
 
 def _split(text: str, where: str) -> list[_Word]:
-    try:
-        return [(_expanded(word), where) for word in shlex.split(text, comments=True)]
-    except ValueError as error:
-        raise UserError(f"{where}: {str(error).lower()}") from None
+    """As in a shell, a variable outside quotes may hold several words, or none."""
+    words: list[str] = []
+    for typed in takewhile(lambda word: word[0] != "#", _SHELL_WORD.findall(text)):
+        try:
+            word = _expanded(" ".join(shlex.split(typed)))
+        except ValueError as error:
+            raise UserError(f"{where}: {str(error).lower()}") from None
+        words += [word] if {*typed} & {*"'\"\\"} else word.split()
+    return [(word, where) for word in words]
 
 
 def _words_of_flags(text: str, path: Path) -> Iterable[_Word]:
@@ -125,6 +139,11 @@ def read_job(path: Path) -> Given:
         return Given(read_huggingface(path), [])
     if _STARTS_WITH_A_FLAG.match(text):
         return read_words(_words_of_flags(text, path))
+    if _SHELL_SCRIPT.search(text):
+        raise UserError(
+            f"{path}: is a shell script, and only a shell can work out its flags; to judge them, "
+            "have it call `megatron-ntp run --dry-run`"
+        )
     mapping = yaml_mapping(text, path)
     for key, value in mapping.value:
         if str(key.value).upper() == "MODEL_ARGS":

@@ -13,15 +13,15 @@ from typing import Any, NamedTuple
 from megatron_ntp.console import with_progress
 from megatron_ntp.errors import UserError
 from megatron_ntp.estimate.config.inputs import Entry, normal_key, read_text, suggestion
+from megatron_ntp.estimate.failures import slurm_events
 from megatron_ntp.estimate.failures.moments import days_from_start
 
 _REQUIRED = ("node-id", "event-time", "event-type")
 _VALUE = re.compile(r"[^\s,\[\]]")
 _MOST_MIB = 32
+_LONGEST_HEADER = 1000
 _SLURMS_HEADER = re.compile(r"(?im)^(?=.*node ?name).*\b(time ?)?(start|end)\b")
-_SLURMS_FAULT = re.compile(r"(?i)down|drain|drng|fail")
-_SLURMS_PLAN = re.compile(r"(?i)maint|power|[~$]")
-_NAMES_A_GPU = re.compile(r"(?i)gpu|xid(?![a-z])|\becc\b|nvlink|dcgm")
+_DECIMAL_COMMA = re.compile(r"\s*\d*,\d+\s*")
 
 
 class ServerFault(NamedTuple):
@@ -89,7 +89,10 @@ def _csv_records(text: str, path: Path) -> Iterator[tuple[int, Any]]:
             f"{path}:1: expected JSON, or CSV with node_id, event_time and event_type, "
             "or the output of `sacctmgr show event -P`"
         )
-    delimiter = max(",;\t|", key=lines[top].count)
+    try:
+        delimiter = csv.Sniffer().sniff(lines[top][:_LONGEST_HEADER], ",;\t|").delimiter
+    except csv.Error:
+        raise UserError(f"{path}:{top + 1}: no , ; | or tab separates these headings") from None
     # Slurm quotes nothing, and a reason may have a quote in it.
     is_raw = delimiter == "|" and '"' not in lines[top] and _SLURMS_HEADER.match(lines[top])
     quoting: Any = csv.QUOTE_NONE if is_raw else csv.QUOTE_MINIMAL
@@ -106,7 +109,7 @@ def _csv_records(text: str, path: Path) -> Iterator[tuple[int, Any]]:
             if any(cell.strip() for cell in row[len(header) :]):
                 raise UserError(f"{path}:{line}: {len(row)} cells under {len(header)} headings")
             cells = dict(zip(map(_column, header), row, strict=False))
-            if rows.dialect.delimiter != "," and "event-time" in cells:
+            if _DECIMAL_COMMA.fullmatch(cells.get("event-time", "")) and delimiter != ",":
                 cells["event-time"] = cells["event-time"].replace(",", ".")
             yield line, cells
     except csv.Error as error:
@@ -114,25 +117,11 @@ def _csv_records(text: str, path: Path) -> Iterator[tuple[int, Any]]:
 
 
 def _slurms_records(text: str, path: Path) -> Iterator[tuple[int, Any]]:
-    """Each row is a node's time in one state. A row without a node is the cluster's own."""
-    for line, cells in _csv_records(text, path):
-        cells = {
-            name.removeprefix("time").replace("-", ""): cell.strip() for name, cell in cells.items()
-        }
-        state = cells.get("state", "down")
-        if (
-            not cells.get("nodename")
-            or not _SLURMS_FAULT.search(state)
-            or _SLURMS_PLAN.search(state)
-        ):
-            continue
-        if not {"start", "end"} <= cells.keys():
-            raise UserError(f"{path}:{line}: expected both TimeStart and TimeEnd")
-        kind = "gpu" if _NAMES_A_GPU.search(cells.get("reason", "")) else "node"
-        for end in ("start", "end"):
-            if end == "start" or cells[end].lower() not in ("unknown", "none", ""):
-                event = {"event_time": cells[end], "event_type": f"fault_{end}"}
-                yield line, event | {"node_id": cells["nodename"], "class": kind}
+    for outage in slurm_events.faults(_csv_records(text, path), path):
+        for end, time in (("start", outage.start), ("end", outage.end)):
+            if time:
+                event = {"event_time": time.value, "event_type": f"fault_{end}"}
+                yield outage.line, event | {"node_id": outage.node, "class": outage.kind}
 
 
 class _Event(NamedTuple):
@@ -166,7 +155,7 @@ def _event(record: Any, where: str) -> _Event:
 
 
 def read_trace(path: Path) -> Trace:
-    """A fault that never ends lasts to the trace's last event."""
+    """A fault may have begun before the trace's start, and may last to its last event."""
     text = unicodedata.normalize("NFKC", read_text(path, _MOST_MIB))
     is_json = text.lstrip().startswith(("[", "{")) or re.search(r'"node_id"\s*:', text)
     records = _json_records if is_json else _csv_records
@@ -181,7 +170,7 @@ def read_trace(path: Path) -> Trace:
         raise UserError(f"{path}: no event after day 0")
     servers = {node: i for i, node in enumerate(sorted({event.node for event in unordered}))}
     waiting: dict[str, defaultdict[str, deque[float]]] = {n: defaultdict(deque) for n in servers}
-    faults = []
+    faults, has_failed = [], set()
 
     for day, event in events:
         # An end need not repeat its fault's class, as long as only one fault can be meant.
@@ -191,8 +180,11 @@ def read_trace(path: Path) -> Trace:
             kind = candidates[0] if len(candidates) == 1 else kind
         if not event.ends:
             kinds[kind].append(day)
+            has_failed.add(event.node)
         elif kinds[kind]:
             faults.append(ServerFault(servers[event.node], kinds[kind].popleft(), day, kind))
+        elif event.node not in has_failed:
+            faults.append(ServerFault(servers[event.node], 0.0, day, kind))
         else:
             fault = f"class {event.kind!r} on {event.node!r}"
             raise UserError(f"{event.time.where}: fault_end matches no fault_start of {fault}")

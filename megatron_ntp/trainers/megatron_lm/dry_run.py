@@ -15,8 +15,9 @@ from megatron_ntp.compat.megatron_lm import offers, parsed_flags, release
 from megatron_ntp.config import NtpConfig
 from megatron_ntp.console import say
 from megatron_ntp.errors import UserError
+from megatron_ntp.features import table as features
 from megatron_ntp.health.error_reports import describe
-from megatron_ntp.trainers.common.refusals import rejections
+from megatron_ntp.trainers.common.refusals import Refused, rejections
 from megatron_ntp.trainers.megatron_lm import fallbacks
 from megatron_ntp.trainers.megatron_lm.arguments import ArgumentChecks
 
@@ -31,7 +32,7 @@ _NEEDS_TE = {
 # What Megatron accepts only together with an option that is left out here.
 _DEPENDENTS = {
     "fp8": "moe_router_padding_for_fp8 moe_router_padding_for_quantization fp8_output_proj "
-    "cross_entropy_mxfp8_grad",
+    "cross_entropy_mxfp8_grad reuse_grad_buf_for_mxfp8_param_ag",
     "moe_grouped_gemm": "moe_use_grouped_tensor moe_single_grouped_weight moe_single_grouped_bias",
 }
 _TESTED_TE = "2.20.2"
@@ -72,6 +73,19 @@ def _parsed_by(script: str) -> tuple[Any, ...] | None:
     return None
 
 
+def _refuse_unknown_values(left_out: dict[str, list[str]], unknown: list[str]) -> None:
+    """Where the table lists the values that pass, a fork's own is not among them."""
+    reasons = {
+        flag: row.reason
+        for flag, values in left_out.items()
+        if (row := features.unsupported(flag)) and flag[2:] in row.unless
+        if not row.allows(flag, values)
+    }
+    if reasons:
+        unknown[:] = [flag for flag in unknown if flag not in reasons]
+        raise Refused(reasons)
+
+
 def validated_flags(
     script: str | None, argv: list[str], config: NtpConfig, unknown: list[str]
 ) -> Any:
@@ -83,14 +97,15 @@ def validated_flags(
         if not (parsed := script and _parsed_by(script)):
             sys.argv[1:], left_out = parsed_flags.without_unknown(offers.megatron_parser(), argv)
             unknown += left_out
+            _refuse_unknown_values(left_out, unknown)
             parsed = megatron_arguments.parse_args(), {}
         args, defaults = parsed
         with release.assuming_te(_TESTED_TE):
             megatron_arguments.validate_args(args, defaults)
-        without_te = _without_te(args)
-        with rejections():
-            model = release.model_config(without_te)
-            release.finalize(argument_utils.pretrain_cfg_container_from_args(without_te, model))
+            without_te = _without_te(args)
+            with rejections():
+                model = release.model_config(without_te)
+                release.finalize(argument_utils.pretrain_cfg_container_from_args(without_te, model))
     if notice := offers.untested_notice():
         say(notice)
     args.global_batch_size = parsed_flags.last_batch_size(args)
