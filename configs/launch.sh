@@ -4,14 +4,21 @@
 # system, gets the checkpoints and the event log, and is all that a requeued job needs.
 # The array srun_flags may hold more flags for srun.
 ntp_launch() {
-  local run_dir=$1
+  local run_dir=$1 status=0 before end
   shift
+  before=$(tail -n 1 "$run_dir/ntp/events.jsonl" 2>/dev/null) || true
   # Without the first three flags, Slurm answers the loss of one node by ending the others.
   srun --no-kill --kill-on-bad-exit=0 --wait=0 --ntasks-per-node=1 "${srun_flags[@]}" \
     megatron-ntp run --respawn-after "${RESPAWN_AFTER:-60}" "$@" \
     --save "$run_dir/checkpoints" --load "$run_dir/checkpoints" \
     --exit-signal-handler --exit-signal SIGTERM \
-    --enable-ntp --ntp-log-dir "$run_dir/ntp" && return
+    --enable-ntp --ntp-log-dir "$run_dir/ntp" || status=$?
+  end=$(tail -n 1 "$run_dir/ntp/events.jsonl" 2>/dev/null) || true
   # srun reports a lost node as a failure, even when the job went on and finished without it.
-  tail -n 1 "$run_dir/ntp/events.jsonl" | grep -q '"event": "finished"'
+  [[ $end != "$before" && $end == *'"event": "finished"'* ]] || return "$status"
+  # To Slurm, a pre-empted job that saves and exits within its grace time is complete.
+  if [[ $end == *'"reason": "signal"'* ]] &&
+    scontrol show job "$SLURM_JOB_ID" | grep -q ' PreemptTime=[0-9]'; then
+    scontrol requeue "$SLURM_JOB_ID"
+  fi
 }

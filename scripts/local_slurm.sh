@@ -39,16 +39,19 @@ SelectType=select/cons_tres
 SlurmdParameters=config_overrides
 SlurmdTimeout=15
 KillWait=60
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
 MailProg=/bin/true
 CONF
   for node in "${nodes[@]}"; do
     echo "NodeName=$node NodeHostname=localhost NodeAddr=127.0.0.1 Port=$(free_port) CPUs=8"
   done >>"$SLURM_CONF"
-  echo "PartitionName=all Nodes=ALL Default=YES State=UP" >>"$SLURM_CONF"
+  echo "PartitionName=all Nodes=ALL Default=YES State=UP GraceTime=60" >>"$SLURM_CONF"
+  echo "PartitionName=urgent Nodes=ALL State=UP PriorityTier=2" >>"$SLURM_CONF"
   slurmctld
   for node in "${nodes[@]}"; do slurmd -N "$node"; done
   for _ in $(seq 100); do
-    [ "$(sinfo --noheader --states=idle --format=%D)" = ${#nodes[@]} ] && return
+    [ "$(sinfo --noheader --partition=all --states=idle --format=%D)" = ${#nodes[@]} ] && return
     sleep 0.2
   done
   echo "the nodes did not come up; see $dir/*.log" >&2

@@ -91,6 +91,7 @@ def _train(request: m.StartRank, link: Link) -> None:
     megatron_lm = MegatronLm(supervisor, checks, request.launched, start_device)
     bridge = Bridge(supervisor, request.launched, start_device)
     stdlib.raise_on_bad_flags()
+    has_exited = False
     with ExitStack() as stack:
         for handler in (Fallbacks(speaks), checks, megatron_lm, bridge):
             stack.enter_context(patches.handled_by(handler))
@@ -103,10 +104,11 @@ def _train(request: m.StartRank, link: Link) -> None:
             if stop.code:
                 kind = UserError if supervisor.life.state is RankState.STARTING else RuntimeError
                 raise kind(f"the training script exited: {stop.code}") from stop
+            has_exited = True
     if supervisor.life.state is RankState.STARTING:
         raise UserError("the training script ended without calling Megatron's pretrain()")
     if not config.enabled:
-        link.send(m.Finished(link.rank, generation=0, iteration=supervisor.last_stock_step))
+        link.send(m.Finished(link.rank, 0, supervisor.last_stock_step, has_exited))
 
 
 def main(request: m.StartRank) -> int:

@@ -1,4 +1,4 @@
-"""`megatron-ntp drain`: take a live rank out at the next step boundary."""
+"""`megatron-ntp drain`: take live ranks out at the next step boundary."""
 
 from megatron_ntp.cli.operator import ask
 from megatron_ntp.protocol.messages import Drain

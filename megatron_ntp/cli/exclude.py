@@ -4,28 +4,46 @@ from collections import Counter
 from pathlib import Path
 
 from megatron_ntp.config import Parser, at_least
-from megatron_ntp.events.log import Event, locate, replay
+from megatron_ntp.events.log import Event, replay, with_rotated
 
 
-def _failed_hosts(path: Path, most_faults: int) -> set[str]:
-    host_of: dict[int, str | None] = {}
-    failed: set[tuple[str | None, int]] = set()
-    faults: Counter[str | None] = Counter()
+class _Hosts:
+    def __init__(self) -> None:
+        self.faults: Counter[str | None] = Counter()
+        self._host_of: dict[int, str | None] = {}
+        self._failed: set[tuple[str | None, int]] = set()
+        self._failed_earlier: set[str | None] = set()
+        """In another launch, whose ranks had other numbers."""
 
-    def observe(event: Event) -> None:
+    def observe(self, event: Event) -> None:
         kind = event["event"]
-        if kind == "rank_started":
-            host_of[event["rank"]] = event["host"]
+        if kind == "job_started":
+            self._failed_earlier, self._failed, self._host_of = self.failed(), set(), {}
+        elif kind == "rank_started":
+            self._host_of[event["rank"]] = event["host"]
+        elif kind == "configured":
+            for rank in event.get("missing_ranks") or ():
+                if (host := self._host_of.get(rank)) in self._failed_earlier:
+                    self._failed.add((host, rank))
+        elif kind == "step" and self._failed_earlier:
+            self._failed_earlier.difference_update(self._host_of.values())
         # An operator's drain has no cause, and says nothing against the machine.
         elif kind == "fault" or (kind == "drained" and event.get("cause")):
-            failed.update(zip(event["hosts"], event["ranks"], strict=True))
-            faults.update(set(event["hosts"]))
+            self._failed.update(zip(event["hosts"], event["ranks"], strict=True))
+            self.faults.update(set(event["hosts"]))
         elif kind == "returned":
-            failed.difference_update((host_of.get(rank), rank) for rank in event["ranks"])
+            self._failed -= {(self._host_of.get(rank), rank) for rank in event["ranks"]}
 
-    replay(path, observe)
-    flapping = {host for host, count in faults.items() if count >= most_faults}
-    return {str(host) for host in flapping | {host for host, _ in failed} if host}
+    def failed(self) -> set[str | None]:
+        return self._failed_earlier | {host for host, _ in self._failed}
+
+
+def _failed_hosts(location: Path, most_faults: int) -> set[str]:
+    hosts = _Hosts()
+    for path in with_rotated(location):
+        replay(path, hosts.observe)
+    flapping = {host for host, count in hosts.faults.items() if count >= most_faults}
+    return {str(host) for host in flapping | hosts.failed() if host}
 
 
 def main(argv: list[str]) -> int:
@@ -42,5 +60,5 @@ def main(argv: list[str]) -> int:
         help="so many exclude a host even if its GPUs came back (default: 3)",
     )
     args = parser.parse_args(argv)
-    print(",".join(sorted(_failed_hosts(locate(args.log_dir), args.faults))))
+    print(",".join(sorted(_failed_hosts(args.log_dir, args.faults))))
     return 0

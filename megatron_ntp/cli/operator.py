@@ -1,20 +1,26 @@
-"""Carries an operator's request about one rank to the running job."""
+"""Carries an operator's request about some ranks to the running job."""
 
 import socket
 from pathlib import Path
 
-from megatron_ntp.config import Parser
+from megatron_ntp.config import Parser, at_least
 from megatron_ntp.coordinator import terms
 from megatron_ntp.errors import UserError
 from megatron_ntp.protocol import messages as m
 from megatron_ntp.protocol import token, wire
 
 
+def _ranks(text: str) -> list[int]:
+    return sorted({at_least(0)(word) for word in text.split(",")})
+
+
 def ask(request: type[m.Drain | m.Restore], outcome: str, argv: list[str]) -> int:
     command = request.__name__.lower()
-    parser = Parser(prog=f"megatron-ntp {command}", description=f"The rank {outcome}.")
+    parser = Parser(prog=f"megatron-ntp {command}", description=f"Each rank {outcome}.")
     parser.add_argument("log_dir", type=Path, metavar="LOG_DIR")
-    parser.add_argument("--rank", type=int, required=True, help="its number at launch")
+    whom = parser.add_mutually_exclusive_group(required=True)
+    whom.add_argument("--rank", type=_ranks, default=[], help="their numbers at launch, like 3,6")
+    whom.add_argument("--host", metavar="NAME", help="all ranks of this machine")
     args = parser.parse_args(argv)
     if (term := terms.latest(args.log_dir)) is None:
         raise UserError(f"no job has used {args.log_dir} as its --ntp-log-dir")
@@ -22,11 +28,12 @@ def ask(request: type[m.Drain | m.Restore], outcome: str, argv: list[str]) -> in
     try:
         with socket.create_connection(term.seat, token.HANDSHAKE_SECONDS) as server:
             token.authenticate(server, job_token, is_server=False)
-            server.sendall(wire.OPENING.encode(request(m.VERSION, args.rank)))
+            server.sendall(wire.OPENING.encode(request(m.VERSION, args.rank, args.host)))
             answer = wire.REPLY.decode(server.makefile("rb").readline())
     except (OSError, ValueError) as error:
         raise UserError(f"the job of {args.log_dir} is not running ({error})") from error
     if isinstance(answer, m.Answer) and answer.refusal:
         raise UserError(answer.refusal)
-    print(f"rank {args.rank} {outcome}")
+    for name in [f"rank {rank}" for rank in args.rank] or [f"each rank of {args.host}"]:
+        print(name, outcome)
     return 0

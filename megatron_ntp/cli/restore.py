@@ -1,4 +1,4 @@
-"""`megatron-ntp restore`: let a rank rejoin."""
+"""`megatron-ntp restore`: let ranks rejoin."""
 
 from megatron_ntp.cli.operator import ask
 from megatron_ntp.protocol.messages import Restore

@@ -250,10 +250,22 @@ class Coordinator:
             self.begin_when_gathered()
         return None
 
+    def keep_out(self, ranks: list[int]) -> None:
+        """Until `restore`, even those that are down already and would start again."""
+        self.marks.drained.update(ranks)
+        self.retire(sorted(self.roster.down.intersection(ranks)))
+        self._share_marks()
+        self.begin_when_gathered()
+
     def restore(self, rank: int) -> str | None:
         """Returns the reason for a refusal."""
         roster = self.roster
-        if roster.agent_of(rank) in roster.lost:
+        is_lost = roster.agent_of(rank) in roster.lost
+        if is_lost and rank in self.marks.drained:  # it then comes back with its node
+            self.marks.drained.remove(rank)
+            self._share_marks()
+            return None
+        if is_lost:
             return f"rank {rank}'s node is lost; start `megatron-ntp run --rejoin` on a new one"
         if rank not in roster.down | self.marks.drained:
             return f"rank {rank} is not out"
@@ -284,6 +296,8 @@ class Coordinator:
             self._layouts.keeps_stages = True
         if ready.domain:
             roster.fabrics[roster.agent_of(rank)] = ready.domain
+        if rank in roster.returning & self.marks.drained:  # its node is back before its `restore`
+            return self.keep_out([rank])
         if rank in roster.returning:
             roster.returning.remove(rank)
             roster.down.remove(rank)
@@ -440,7 +454,9 @@ class Coordinator:
             self._charge_stragglers(running)
             self._command(m.Retire, self.warm_ups.warming | self.marks.absent)
             self.state = Ended(0)
-            self.log("finished", iteration=report.iteration)
+            early = "signal" if self._signals.is_ending else "exit_condition"
+            reason = early if report.has_exited else "complete"
+            self.log("finished", iteration=report.iteration, reason=reason)
             self.send(None, m.Exit(0))
 
     # Transitions.

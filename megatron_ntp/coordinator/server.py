@@ -12,7 +12,7 @@ import msgspec
 
 from megatron_ntp.config import NtpConfig
 from megatron_ntp.console import say
-from megatron_ntp.coordinator import succession
+from megatron_ntp.coordinator import requests, succession
 from megatron_ntp.coordinator.election import TICK_SECONDS, Election, Resignation
 from megatron_ntp.coordinator.machine import Coordinator
 from megatron_ntp.coordinator.roster import Roster
@@ -231,18 +231,13 @@ class CoordinatorServer:
         writer.write(wire.REPLY.encode(m.Answer(refusal)))
 
     def _obey(self, request: m.Drain | m.Restore) -> str | None:
-        rank, last = request.rank, self._roster.world_size - 1
         if not self._config.enabled:
             return "the job runs without --enable-ntp"
-        if not 0 <= rank <= last:
-            return f"there is no rank {rank}: the last is {last}"
         if not self.is_in_charge:
             return _CHANGING
         if self.coordinator.has_ended:
             return "the job has ended"
-        if isinstance(request, m.Drain):
-            return self.coordinator.drain(rank)
-        return self.coordinator.restore(rank)
+        return requests.obey(self.coordinator, request)
 
     def _number_for(self, join: m.Join) -> int:
         if join.agent is not None:

@@ -15,7 +15,7 @@ GRACE_SECONDS = 3.0
 
 class Signals:
     def __init__(self, coordinator: "Coordinator") -> None:
-        self._job, self._deadline, self._is_ending = coordinator, math.inf, False
+        self._job, self._deadline, self.is_ending = coordinator, math.inf, False
         self.heard: dict[int, m.Signalled] = {}
         """By live agent."""
 
@@ -29,7 +29,7 @@ class Signals:
         """It is the job's if most agents have had it, or some that the model cannot do without."""
         job, roster = self._job, self._job.roster
         fatal = next((each for each in self.heard.values() if not each.is_exit_signal), None)
-        if job.has_ended or not self.heard or (self._is_ending and not fatal):
+        if job.has_ended or not self.heard or (self.is_ending and not fatal):
             return
         if job.config.enabled and 2 * len(self.heard) <= roster.size - len(roster.lost):
             if job.clock() <= self._deadline:
@@ -43,7 +43,7 @@ class Signals:
             self.save_and_exit()
 
     def save_and_exit(self) -> None:
-        self._is_ending = True
+        self.is_ending = True
         self._job.send(None, m.ExitSignal())
 
     def _let_leave(self, agents: set[int]) -> None:

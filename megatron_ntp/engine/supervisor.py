@@ -183,7 +183,9 @@ class Supervisor:
                     partial(self._train, generation, loop, process, halt)
                 )
                 self.life.enter(RankState.FINISHED)
-                link.send(Finished(link.rank, generation.number, loop.iteration()))
+                link.send(
+                    Finished(link.rank, generation.number, loop.iteration(), bool(planned_exit))
+                )
             except (GenerationAborted, Exception, CheckpointException) as error:
                 if not isinstance(error, GenerationAborted):
                     self._report_error(error)

@@ -106,6 +106,10 @@ class TimeLedger:
             self._warming_up = self._warming_up or "reconfiguration"
             self.state, self._layout_since = "running", now
             self._layout(event)
+        elif kind == "drained":
+            self.missing_ranks.update(event["ranks"])
+        elif kind == "returned":  # as a spare, it changes no layout
+            self.missing_ranks.difference_update(event["ranks"])
         elif kind in ("finished", "failed"):
             self.state = kind
         if now > self.latest:

@@ -1,11 +1,14 @@
 """The writer and the reader of `LOG_DIR/events.jsonl`. docs/event-log.md describes each event."""
 
 import errno
+import glob
+import gzip
 import json
 import math
 import os
 import sys
 import time
+import zlib
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -64,6 +67,13 @@ def locate(location: Path) -> Path:
     return location / FILE_NAME if location.is_dir() else location
 
 
+def with_rotated(location: Path) -> list[Path]:
+    """The log, after the files such as `events.jsonl.1.gz` that it was before, oldest first."""
+    path = locate(location)
+    older = path.parent.glob(f"{glob.escape(path.name)}[.-][0-9]*")
+    return [*sorted(older, key=os.path.getmtime), path]
+
+
 def _parse(line: str) -> Any:
     try:
         return msgspec.json.decode(line)
@@ -76,7 +86,8 @@ def read(path: Path) -> Iterator[tuple[int, Event]]:
     """Each event with its line number. Lines that are not JSON are skipped, with one warning."""
     skipped, has_events = [], False
     try:
-        with path.open(encoding="utf-8-sig", errors="replace") as lines:
+        opened = gzip.open if path.suffix == ".gz" else open
+        with opened(path, "rt", encoding="utf-8-sig", errors="replace") as lines:
             for number, line in enumerate(iter(partial(lines.readline, _LONGEST_LINE), ""), 1):
                 if len(line) == _LONGEST_LINE:
                     raise UserError(f"{path}:{number}: is longer than an event's limit of 64 MiB")
@@ -87,8 +98,9 @@ def read(path: Path) -> Iterator[tuple[int, Event]]:
                     # The last line may be half written. An earlier one was cut as its writer died.
                     if line.endswith("\n") and line.strip():
                         skipped.append(number)
-    except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror}") from None
+    except (OSError, EOFError, zlib.error) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise UserError(f"cannot read {path}: {cause}") from None
     if skipped and not has_events:
         raise UserError(f"{path}:{skipped[0]}: not JSON, and no line of the file is an event")
     if skipped:

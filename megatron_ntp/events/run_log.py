@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from megatron_ntp.events.goodput import TimeLedger
 from megatron_ntp.events.log import Event, locate, replay
+from megatron_ntp.events.standing import Standing
 
 
 class LayoutChange(NamedTuple):
@@ -36,7 +37,7 @@ class RunLog:
 
     def __init__(self, location: Path) -> None:
         self.path = locate(location)
-        self.ledger = TimeLedger()
+        self.ledger, self.standing = TimeLedger(), Standing()
         self.step_times = array("d")
         self.step_seconds = array("d")
         self.step_samples = array("d")
@@ -52,6 +53,7 @@ class RunLog:
     def _record(self, event: Event) -> None:
         ledger, kind = self.ledger, event["event"]
         ledger.observe(event)
+        self.standing.observe(event)
         if not self.layouts or ledger.tp_sizes is not self.layouts[-1].tp_sizes:
             self.layouts.append(LayoutChange(event["time"], ledger.tp_sizes, len(self.losses)))
         if kind == "step":

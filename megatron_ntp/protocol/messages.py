@@ -14,7 +14,7 @@ from megatron_ntp.layout.job import JobSpec
 from megatron_ntp.layout.mirror import Key, Mirror
 from megatron_ntp.layout.placement import Topology
 
-VERSION = 4
+VERSION = 5
 """Raise it with any change to this file that another release could misread."""
 
 
@@ -417,6 +417,8 @@ class Finished(Message):
     rank: int
     generation: int
     iteration: int
+    has_exited: bool = False
+    """At an exit duration, interval or signal, so with steps left."""
 
 
 # From a rank, or from its monitor, to the agent alone.
@@ -666,14 +668,18 @@ class Welcome(Message):
     launched: float
 
 
-class Drain(Message):
+class Request(Message):
+    """An operator's, about these ranks or about all of a host's."""
+
     version: int
-    rank: int
+    ranks: list[int]
+    host: str | None = None
 
 
-class Restore(Message):
-    version: int
-    rank: int
+class Drain(Request): ...
+
+
+class Restore(Request): ...
 
 
 class Answer(Message):

@@ -88,6 +88,13 @@ def test_the_container_script_gives_srun_its_flags_and_run_the_job(tmp_path):
     assert launch.script == __file__ and {"--bf16", "--enable-ntp"} <= set(launch.arguments)
 
 
+def test_a_launch_that_fails_is_not_excused_by_the_last_ones_end(tmp_path):
+    (tmp_path / "ntp").mkdir()
+    (tmp_path / "ntp/events.jsonl").write_text('{"v": 1, "event": "finished"}\n')
+    script = 'srun() { return 3; }; source configs/launch.sh; ntp_launch "$0"'
+    assert subprocess.run(["bash", "-c", script, tmp_path], cwd=ROOT).returncode == 3
+
+
 def test_a_replaced_pod_rejoins(tmp_path):
     _, job = yaml.safe_load_all((DEPLOY / "kubernetes.yaml").read_text())
     (container,) = job["spec"]["template"]["spec"]["containers"]

@@ -164,8 +164,7 @@ def test_drain_and_restore_repeat_no_step(jobs):
         assert job.command("drain", "--rank", rank).returncode == 0
         job.wait_for_step(tp_sizes=tp_sizes)
     assert not psutil.pid_exists(job.pid(1)), "a drained rank must let go of its GPU"
-    for rank in (1, 3):
-        assert job.command("restore", "--rank", rank).returncode == 0
+    assert job.command("restore", "--rank", "1,3").returncode == 0
     job.wait_for_step(tp_sizes=[4, 4])
     same_steps = stop(job, spec)
     assert layouts(job)[:3] == [[4, 4], [3, 4], [2, 4]] and layouts(job)[-1] == [4, 4]

@@ -151,7 +151,30 @@ def test_a_killed_rank_a_killed_node_a_pre_emption_and_a_second_job(cluster, job
         waiting_sbatch(f"{command} {arguments}"), env=env | ENV, cwd=ROOT, check=True, timeout=200
     )
     assert len(set(column(job, "job_id", "job_started"))) == 2
+    assert column(job, "reason", "finished") == ["signal", "exit_condition"]
     assert_same_curve(job, jobs.stock(SPEC.but(f"--exit-interval {last}")))
+
+
+@pytest.mark.slow
+def test_a_host_is_drained_and_restored_and_a_pre_empted_job_is_requeued(cluster, jobs, tmp_path):
+    def slurm(command):
+        subprocess.run(command.split(), env=os.environ | slurm_env(cluster), check=True, cwd="/tmp")
+
+    with sbatch(cluster, tmp_path, "", "--nodes=3") as job:
+        job.wait_for_step(2)
+        for command, degrees in (("drain", [2, 0, 2]), ("restore", [2, 2, 2])):
+            job.command(command, "--host", "n2").check_returncode()
+            job.wait_for_step(tp_sizes=degrees)
+        job_id = job.events("job_started")[0]["job_id"]
+        slurm("srun --partition=urgent --nodes=4 --exclusive true")
+        slurm(f"scontrol update job={job_id} starttime=now")  # a requeued job waits two minutes
+        (saved,) = column(job, "iteration", "checkpoint")
+        job.wait_for_step(saved + 2)
+        slurm(f"scancel --signal=TERM {job_id}")  # which is no pre-emption
+        job.finish()
+    assert column(job, "job_id", "job_started") == [job_id, job_id] and not blamed(job)
+    assert column(job, "reason", "finished") == ["signal", "signal"]
+    assert_same_curve(job, jobs.stock(SPEC.until(column(job, "iteration")[-1])))
 
 
 def test_one_task_for_each_gpu_and_the_warning_about_srun(cluster, tmp_path):
@@ -159,6 +182,7 @@ def test_one_task_for_each_gpu_and_the_warning_about_srun(cluster, tmp_path):
     command += f" {SHORT} --ntp-log-dir {tmp_path}"
     job = Submitted(tmp_path, command.split(), slurm_env(cluster)).finish()
     assert layouts(job) == [[2, 2], [1, 2]]
+    assert column(job, "reason", "finished") == ["complete"]
     assert sorted(column(job, "host", "rank_started")) == ["n1", "n1", "n2", "n2"]
     assert "give it --kill-on-bad-exit=0 --no-kill" in job.stderr
 
