@@ -18,6 +18,7 @@ from megatron_ntp.console import with_progress
 from megatron_ntp.errors import UserError
 from megatron_ntp.estimate.config.flag_kinds import refused
 from megatron_ntp.estimate.config.inputs import suggestion
+from megatron_ntp.estimate.config.job import Job
 from megatron_ntp.estimate.config.job_config import Config, add_config_arguments
 from megatron_ntp.estimate.config.limits import MOST_SIMULATED_GPUS, at_most
 from megatron_ntp.estimate.config.settings import Failures
@@ -34,6 +35,8 @@ from megatron_ntp.events.run_log import RunLog
 from megatron_ntp.units import GIB
 from megatron_ntp.views import simulation as simulation_views
 
+_USUAL_SHARE_DOWN = 0.002
+_RANKS_PLACED_IN_A_FAULTS_TIME = 40
 _FAULTS_WANTED = 20_000  # Over all runs. A large cluster varies little from run to run.
 _MOST_RUNS = 1000
 
@@ -61,8 +64,14 @@ def _scenario(config: Config, log_dir: Path | None) -> Scenario:
     return calibrated(*inputs, RunLog(log_dir)) if log_dir else Scenario(*inputs)
 
 
-def _runs(asked: int | None, faults: float) -> range:
-    runs = asked or min(30, max(3, int(_FAULTS_WANTED / max(faults, 1))))
+def _effort(job: Job) -> float:
+    """To follow a fault. With spares, each one has all damaged teams placed anew."""
+    damaged = min(job.world_size, job.team_gpus * (1 + job.world_size * _USUAL_SHARE_DOWN))
+    return 1 + damaged / _RANKS_PLACED_IN_A_FAULTS_TIME if job.spares else 1
+
+
+def _runs(asked: int | None, faults: float, job: Job) -> range:
+    runs = asked or min(30, max(3, int(_FAULTS_WANTED / max(faults * _effort(job), 1))))
     at_most("--runs", runs, _MOST_RUNS)
     if runs * faults > simulator.MOST_FAULTS:
         problem = f"{runs} runs would have {runs * faults:,.0f} faults, and the limit is"
@@ -94,7 +103,7 @@ def _replay(
 ) -> tuple[list[History], dict[str, Any]]:
     servers = scenario.job.world_size / failures.gpus_per_server
     faults = len(trace.faults) * servers / (failures.trace_servers or trace.servers)
-    runs = _runs(args.runs, 3 * faults)
+    runs = _runs(args.runs, 3 * faults, scenario.job)
 
     def histories(failures: Failures) -> list[History]:
         rng = np.random.default_rng(args.seed)
@@ -185,7 +194,7 @@ def main(argv: list[str]) -> int:
         days = failures.days or trace.days
     else:
         days, details = failures.days or 365, {}
-        runs = _runs(args.runs, failures.per_gpu_day * job.world_size * days)
+        runs = _runs(args.runs, failures.per_gpu_day * job.world_size * days, job)
         histories = [
             simulator.model_history(scenario, failures, days, rng)
             for _ in with_progress(runs, "runs")

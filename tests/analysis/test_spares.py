@@ -2,15 +2,19 @@
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from megatron_ntp.config import NtpConfig
 from megatron_ntp.estimate.config.job_config import load_config
 from megatron_ntp.estimate.cost.estimates import CostModel
+from megatron_ntp.estimate.cost.teams import placed
 from megatron_ntp.estimate.failures import simulator, strategies
-from megatron_ntp.estimate.failures.damage import follow
+from megatron_ntp.estimate.failures.damage import follow, placed_briefly
 from megatron_ntp.estimate.failures.outages import Outage
 from megatron_ntp.estimate.failures.scenario import Saves, Scenario
 from megatron_ntp.estimate.failures.spares import Pool, best_size
+from megatron_ntp.layout.placement import Topology
 
 TIMES = {"detection": 4, "reconfigure": 10, "restart": 100, "checkpoint": 20, "async-save": 5}
 
@@ -119,3 +123,23 @@ def test_a_reconfiguration_grows_with_the_job_unless_it_is_given(configs):
     cases = [], big, [*big, "recovery.reconfigure-seconds=7"]
     small, large, given = (scenario_of(path, *case)[1].reconfigure_seconds for case in cases)
     assert 30 < small < large - 3 and given == 7
+
+
+@given(st.data())
+def test_leaving_whole_teams_out_changes_no_placement(data):
+    tp, pp, teams = (data.draw(st.integers(1, most)) for most in (3, 3, 5))
+    block, blocks = (data.draw(st.integers(1, 2)) for _ in range(2))
+    spares, domain = data.draw(st.integers(0, 7)), tp * block * data.draw(st.integers(1, 3))
+    world = tp * pp * teams * block * blocks + spares
+    topology = Topology(
+        tp=tp,
+        pp=pp,
+        dp=teams * block * blocks,
+        team=block * blocks,
+        block=block,
+        spares=spares,
+        domains=[rank // domain for rank in range(world)],
+        pipelines_first=data.draw(st.booleans()),
+    )
+    missing = data.draw(st.sets(st.integers(0, world - 1), max_size=6))
+    assert placed_briefly(topology, missing) == placed(topology, missing)

@@ -2,10 +2,10 @@
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from functools import lru_cache
-from itertools import compress, count
+from itertools import compress, count, islice
 from operator import ne
 
 import numpy as np
@@ -35,6 +35,22 @@ def _degrees_left(tp: int, replicas: int, stages: frozenset[tuple[int, ...]]) ->
         for tp_rank in range(size, tp)
     }
     return next(remains.degrees for remains, _ in placed(topology, missing).remains)
+
+
+def placed_briefly(topology: Topology, missing: Collection[int]) -> Damage:
+    """As `placed`, on only the teams that have lost a GPU, one whole team, and the spares."""
+    teams, span = topology.dp // topology.team, topology.team * topology.tp
+    stages = 1 if topology.pipelines_first else topology.pp
+    span *= topology.pp // stages
+    kept = {rank // span % teams for rank in missing if rank < topology.nominal_size}
+    kept.update(islice((team for team in range(teams) if team not in kept), 1))
+    firsts = [(stage * teams + team) * span for stage in range(stages) for team in sorted(kept)]
+    ranks = [rank for first in firsts for rank in range(first, first + span)]
+    ranks += range(topology.nominal_size, topology.world_size)
+    domains = [topology.domains[rank] for rank in ranks] if topology.domains else ()
+    small = replace(topology, dp=len(kept) * topology.team, domains=domains)
+    damage = placed(small, [bisect_left(ranks, rank) for rank in missing])
+    return damage._replace(healthy=damage.healthy + teams - len(kept))
 
 
 class _Ranking:
@@ -155,7 +171,7 @@ class Cluster:
             return Damage(healthy, self._whole, frozenset(self._degraded.items()))
         # Spares, and teams that lend ranks to make one whole, take placement itself to follow.
         if self._spares or self._teams > 1:
-            return placed(self._topology, self.down)
+            return placed_briefly(self._topology, self.down)
         if self._joined[0] not in self._alone:
             self._alone[self._joined[0]] = placed(self._topology, self.down)
         return self._alone[self._joined[0]]
