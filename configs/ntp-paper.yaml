@@ -36,6 +36,7 @@ tokenizer-type: NullTokenizer
 
 failures:
   hardware-repair-days: 5
+  node-share: 0  # As in the paper.
 
 # The paper's assumptions, where they differ from what a job does today.
 recovery:

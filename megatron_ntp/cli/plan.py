@@ -97,6 +97,7 @@ def _candidates(space: Space, world_size: int, goal: _Goal, path: Path) -> list[
         raise UserError(
             f"{path}: nothing fits on {world_size} GPUs with room for a degraded replica; the "
             f"smallest plan needs {least:.0f} GiB of {candidates[0].cost.hardware.memory_gib:.0f}"
+            ", of which a twentieth has to stay free"
         )
     # Where none is quick enough, the best of the rest shows by how much.
     return list(filter(goal.allows, fitting)) or fitting

@@ -32,12 +32,12 @@ from megatron_ntp.estimate.failures.scenario import Saves, Scenario, paced
 from megatron_ntp.estimate.failures.strategies import RESTARTING, STRATEGIES
 from megatron_ntp.estimate.failures.trace import Trace, read_trace
 from megatron_ntp.events.run_log import RunLog
-from megatron_ntp.units import GIB
+from megatron_ntp.units import DAY, GIB
 from megatron_ntp.views import simulation as simulation_views
 
 _USUAL_SHARE_DOWN = 0.002
-_RANKS_PLACED_IN_A_FAULTS_TIME = 40
-_FAULTS_WANTED = 20_000  # Over all runs. A large cluster varies little from run to run.
+_RANKS_PLACED_IN_A_FAULTS_TIME = 130
+_FAULTS_WANTED = 6_000  # Over all runs. A large cluster varies little from run to run.
 _MOST_RUNS = 1000
 
 
@@ -65,9 +65,9 @@ def _scenario(config: Config, log_dir: Path | None) -> Scenario:
 
 
 def _effort(job: Job) -> float:
-    """To follow a fault. With spares, each one has all damaged teams placed anew."""
+    """To follow a fault. With spares, or no whole team, all damaged ones are placed anew."""
     damaged = min(job.world_size, job.team_gpus * (1 + job.world_size * _USUAL_SHARE_DOWN))
-    return 1 + damaged / _RANKS_PLACED_IN_A_FAULTS_TIME if job.spares else 1
+    return 1 + damaged / _RANKS_PLACED_IN_A_FAULTS_TIME if job.spares or 1 < job.teams < 4 else 1
 
 
 def _runs(asked: int | None, faults: float, job: Job) -> range:
@@ -117,13 +117,34 @@ def _replay(
         "by class": histories(failures),
         "its server": histories(replace(failures, gpus_lost={})),
     }
-    sensitivity = {
-        case: {
-            name: row["goodput"] for name, row in simulator.compare(scenario, runs, names).items()
-        }
-        for case, runs in cases.items()
-    }
+    sensitivity = {case: simulator.goodputs(scenario, runs, names) for case, runs in cases.items()}
     return cases["by class"], {"trace": trace.summary(), "sensitivity": sensitivity}
+
+
+def _draw(
+    scenario: Scenario, failures: Failures, days: float, runs: int, rng: np.random.Generator
+) -> list[History]:
+    return [
+        simulator.model_history(scenario, failures, days, rng)
+        for _ in with_progress(range(runs), "runs")
+    ]
+
+
+def _by_what_a_fault_takes(
+    scenario: Scenario, failures: Failures, first: list[History], names: Sequence[str], seed: int
+) -> dict[str, dict[str, float]]:
+    """The faults of these `first` runs, and the same ones with the least and the most GPUs."""
+
+    def drawn(**changes: Any) -> list[History]:
+        days, rng = float(first[0].times[-1]) / DAY, np.random.default_rng(seed)
+        return _draw(scenario, replace(failures, **changes), days, len(first), rng)
+
+    cases = {
+        "one GPU": drawn(node_share=0.0, blast_radius=1),
+        "as assumed": first,
+        "its server": drawn(node_share=1.0),
+    }
+    return {case: simulator.goodputs(scenario, runs, names) for case, runs in cases.items()}
 
 
 def _notes(scenario: Scenario, failures: Failures, trace: Trace | None) -> list[str]:
@@ -167,6 +188,11 @@ def _notes(scenario: Scenario, failures: Failures, trace: Trace | None) -> list[
         notes.append("A team that loses a GPU does not fit in memory, and is dropped.")
     if scenario.fits and job.teams > 1 and not scenario.cost.fits(job.whole, job.teams - 1):
         notes.append("Warning: with one team fewer, the optimizer does not fit, and the job waits.")
+    if failures.node_share and not trace:
+        notes.append(
+            f"{failures.node_share:.0%} of faults take a whole server, and the rest "
+            f"{failures.blast_radius} of its GPUs. failures.node-share changes that."
+        )
     if trace:
         lost = failures.gpus_lost or {}
         sizes = Counter(lost.get(fault.kind, failures.gpus_per_server) for fault in trace.faults)
@@ -193,12 +219,13 @@ def main(argv: list[str]) -> int:
         histories, details = _replay(scenario, failures, trace, names, args)
         days = failures.days or trace.days
     else:
-        days, details = failures.days or 365, {}
+        days = failures.days or 365
         runs = _runs(args.runs, failures.per_gpu_day * job.world_size * days, job)
-        histories = [
-            simulator.model_history(scenario, failures, days, rng)
-            for _ in with_progress(runs, "runs")
-        ]
+        histories = _draw(scenario, failures, days, len(runs), rng)
+        first = histories[: max(1, len(runs) // 4)]
+        details = {
+            "sensitivity": _by_what_a_fault_takes(scenario, failures, first, names, args.seed)
+        }
 
     rows = simulator.compare(scenario, histories, names)
     advice.add_savings(config, rows, histories[0])

@@ -66,6 +66,8 @@ def _tables(result: Result) -> dict[str, Table]:
 def _advice(result: Result) -> list[str]:
     """Lines of text, and last the command."""
     advice, rows = result["recommendation"], result["strategies"]
+    if not advice:
+        return ["No recommendation: the job does not fit in memory.", "megatron-ntp plan ..."]
     name, other = advice["strategy"], advice["against"]
     spares = f"{advice['spare_gpus']:,} spare GPUs" if advice["spare_gpus"] else "no spares"
     text = "Recommendation: " + ("use NTP" if advice["use_ntp"] else "do not use NTP here")

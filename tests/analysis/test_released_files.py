@@ -68,6 +68,7 @@ def test_the_same_events_give_the_same_lines_and_metrics(release, tmp_path, monk
 )
 def test_a_config_describes_the_same_job(cli, config):
     options = ("--json", "--runs", 2, "--set", "failures.days=10")
+    options += ("--set", "failures.node-share=0")  # a release's faults each took one GPU
     if config.parent.name == "59b9083":  # which left the mirror's cost out
         options += ("--set", "recovery.ntp-overhead=0")
     result = cli("simulate", config, *options)

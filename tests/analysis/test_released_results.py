@@ -22,6 +22,7 @@ ADDED = {
     "fits",
     "survives",
     "assumptions",
+    "doubts",
     "recommendation",
 }
 ADDED |= {"restart-with-spares", "ntp-with-spares", "best_other", "gpu_hours_saved_vs_best_other"}
@@ -58,6 +59,7 @@ def test_keys_and_numbers_are_as_released(cli, check, configs, tmp_path, path):
     if command == "check":
         result = check(*megatron_flags(config), *options, "--json")
     else:
-        result = cli(command, config, *options, "--json")
-    result = without(ADDED | ADDED_TO.get(command, set()), result)
+        result = cli(command, config, *options, "--json", "--set", "failures.node-share=0")
+    added = ADDED | ADDED_TO.get(command, set()) | ({"sensitivity"} - released["result"].keys())
+    result = without(added, result)
     assert result == up_to_rounding(released["result"])

@@ -6,12 +6,12 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from megatron_ntp.estimate.config.job_config import load_config
-from megatron_ntp.estimate.config.settings import Recovery
+from megatron_ntp.estimate.config.settings import Failures, Recovery
 from megatron_ntp.estimate.cost.estimates import CostModel
 from megatron_ntp.estimate.cost.teams import placed
 from megatron_ntp.estimate.failures import simulator, strategies
 from megatron_ntp.estimate.failures.damage import Cluster, follow
-from megatron_ntp.estimate.failures.outages import Blocks, Outage
+from megatron_ntp.estimate.failures.outages import Blocks, Outage, draw
 from megatron_ntp.estimate.failures.scenario import Saves, Scenario
 from megatron_ntp.layout.placement import Topology
 
@@ -102,7 +102,7 @@ def test_a_blast_stays_inside_its_domain():
 def test_the_failure_model_keeps_as_many_gpus_down_as_littles_law_says(configs):
     config = load_config(configs / "ntp-paper.yaml")
     scenario = Scenario(CostModel(config.job(), config.hardware), config.recovery, Saves())
-    failures = replace(config.failures, blast_radius=2)
+    failures = replace(config.failures, blast_radius=2, node_share=0)
     history = simulator.model_history(scenario, failures, 365, np.random.default_rng(1))
     expected = 2 * 4.74e-4 * 32768 * (0.78 * 5 + 0.22 * 3 / 24)
     down = np.average(history.gpus_down, weights=history.durations)
@@ -179,3 +179,24 @@ def test_calibration_counts_time_between_steps_and_no_gain_from_a_fault(cli, con
     result = cli("simulate", configs / "tiny.yaml", "--calibrate", log, *sets, "--json")
     # Seven seconds of steps had eight gaps of a quarter between them.
     assert result["strategies"]["ntp"]["goodput"] == pytest.approx(7 / 9, abs=0.002)
+
+
+def test_by_default_a_fifth_of_the_faults_take_their_node():
+    outages = draw(Failures(), Blocks(16384, 8), 365, np.random.default_rng(0))
+    nodes = [outage.gpus for outage in outages if len(outage.gpus) > 1]
+    assert len(nodes) / len(outages) == pytest.approx(88 / 419, abs=0.02)
+    assert {(gpus.start % 8, len(gpus)) for gpus in nodes} == {(0, 8)}
+
+
+def test_the_range_goes_from_single_gpus_to_whole_nodes(cli, configs):
+    job = "simulate", configs / "llama3-70b.yaml", "--json"
+    cases = cli(*job, "--runs", 8)["sensitivity"]
+    assert cases["one GPU"]["ntp"] > cases["as assumed"]["ntp"] > cases["its server"]["ntp"]
+    worst = cli(*job, "--runs", 2, "--set", "failures.node-share=1")["strategies"]
+    assert cases["its server"] == {name: row["goodput"] for name, row in worst.items()}
+
+
+def test_a_job_that_is_far_too_large_gets_no_recommendation(cli, configs):
+    job = "simulate", configs / "llama3-8b.yaml", "--runs", 2, "--hidden-size", 65536
+    assert cli(*job, "--json")["recommendation"] is None
+    assert "No recommendation: the job does not fit" in cli(*job)

@@ -16,6 +16,7 @@ class Failures(Settings, frozen=True, kw_only=True):
     hardware_share: Share = 0.78
     hardware_repair_days: Positive = 5.0
     software_repair_hours: Positive = 3.0
+    node_share: Share = 0.21  # Of those 419, 88 came from a host or the network.
     blast_radius: Count = 1
     days: Positive | None = None
     gpus_per_server: Count = 8

@@ -14,6 +14,8 @@ type Rows = dict[str, dict[str, Any]]
 
 LEAST_LEAD = 0.001
 """NTP is not worth adding to a job for less."""
+_BEYOND_DOUBT = 1.25
+"""Times a GPU's memory. A job that is estimated at less may well fit."""
 
 
 def _usable(config: Config, rows: Rows) -> list[str]:
@@ -66,8 +68,14 @@ def _without_ntp(scenario: Scenario, name: str, history: History) -> list[str]:
     return command_line(asynchronous | {"save-interval": steps})
 
 
-def recommend(config: Config, scenario: Scenario, rows: Rows, history: History) -> dict[str, Any]:
-    job, node, ranked = scenario.job, scenario.cost.hardware.gpus_per_node, _usable(config, rows)
+def recommend(
+    config: Config, scenario: Scenario, rows: Rows, history: History
+) -> dict[str, Any] | None:
+    """None for a job that cannot run at all."""
+    job, hardware, ranked = scenario.job, scenario.cost.hardware, _usable(config, rows)
+    if scenario.cost.gpu_bytes(job.whole, job.teams) > _BEYOND_DOUBT * hardware.memory_bytes:
+        return None
+    node = hardware.gpus_per_node
     stock = next(name for name in ranked if name in RESTARTING)
     ntp = next((name for name in ranked if name not in RESTARTING), None)
     lead = rows[ntp]["goodput"] - rows[stock]["goodput"] if ntp else -math.inf

@@ -43,10 +43,14 @@ def draw(
         failures.software_repair_hours * HOUR,
     )
     gpus = rng.integers(domains.world_size, size=count).tolist()
-    return [
-        Outage(start, end, domains.around(gpu, failures.blast_radius))
-        for start, end, gpu in zip(starts.tolist(), (starts + repairs).tolist(), gpus, strict=True)
-    ]
+    # From a generator of their own, so that the share changes nothing else.
+    takes_node = rng.spawn(1)[0].random(count) < failures.node_share
+    nodes = Blocks(domains.world_size, failures.gpus_per_server)
+    lost = (
+        max(domains.around(gpu, failures.blast_radius), nodes.around(gpu, size), key=len)
+        for gpu, size in zip(gpus, np.where(takes_node, nodes.unit, 1).tolist(), strict=True)
+    )
+    return [*map(Outage, starts.tolist(), (starts + repairs).tolist(), lost)]
 
 
 def replay(

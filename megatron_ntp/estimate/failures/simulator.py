@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from statistics import NormalDist, fmean, stdev
 from typing import Any
 
@@ -85,6 +86,17 @@ def _outcomes(scenario: Scenario, histories: Sequence[History], name: str) -> li
     return [strategies.shrink_in_place(scenario, history, name) for history in histories]
 
 
+def goodputs(
+    scenario: Scenario, histories: Sequence[History], names: Sequence[str]
+) -> dict[str, float]:
+    return {
+        name: fmean(
+            map(partial(goodput, scenario), histories, _outcomes(scenario, histories, name))
+        )
+        for name in names
+    }
+
+
 def compare(
     scenario: Scenario, histories: Sequence[History], names: Sequence[str]
 ) -> dict[str, dict[str, Any]]:
@@ -97,13 +109,11 @@ def compare(
     restart, hours = means["checkpoint-restart"], float(histories[0].times[-1]) / HOUR
     results = {}
     for name, mean in means.items():
-        goodputs = [
-            goodput(scenario, *pair) for pair in zip(histories, outcomes[name], strict=True)
-        ]
+        shares = [*map(partial(goodput, scenario), histories, outcomes[name])]
         needed = restart.work / mean.work if mean.work else 1.0
         results[name] = {
-            "goodput": fmean(goodputs),
-            "goodput_interval": confidence_interval(goodputs),
+            "goodput": fmean(shares),
+            "goodput_interval": confidence_interval(shares),
             "throughput_lost": max(0.0, mean.throughput_lost),
             "gpus": round(mean.gpus),
             "spare_groups_needed": round(mean.spares_needed),

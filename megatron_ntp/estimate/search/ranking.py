@@ -58,6 +58,7 @@ _RECOMPUTATION: tuple[dict[str, Any], ...] = (
     {"recompute-granularity": "selective"},
     {"recompute-granularity": "full", "recompute-method": "uniform", "recompute-num-layers": 1},
 )
+_MOST_MEMORY = 0.95  # The rest is for fragmentation, and for the estimate's error.
 _FAULTS_SIMULATED = 1500
 # Tokens of a sequence on a CP rank. The cost model does not see attention's kernels shrink.
 _SHORTEST_CONTEXT = 4096
@@ -107,7 +108,7 @@ class Candidate:
 
     @property
     def fits(self) -> bool:
-        return self.peak_bytes <= self.cost.hardware.memory_bytes
+        return self.peak_bytes <= _MOST_MEMORY * self.cost.hardware.memory_bytes
 
     def with_config(self, config: Config) -> "Candidate":
         return replace(self, config=config, cost=CostModel(config.job(), config.hardware))
