@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from megatron_ntp.agent.flags import Launch
-from megatron_ntp.config import NtpConfig
+from megatron_ntp.config import NtpConfig, Parser
 from megatron_ntp.protocol.messages import Welcome
 
 # PyTorch's watchdog ends a process whose collective fails or times out. These are set whatever
@@ -22,7 +22,20 @@ _SURVIVAL = {
     # PyTorch's old NCCL backend, in the releases that have both.
     "TORCH_DIST_USE_NCCL2": "0",
 }
+_CONNECTIONS = "CUDA_DEVICE_MAX_CONNECTIONS"
+_BLACKWELL = 10
 _OLD_SPELLINGS = ("NCCL_ASYNC_ERROR_HANDLING", "NCCL_BLOCKING_WAIT")
+
+
+def needs_one_connection(arguments: list[str], architecture: int | None) -> bool:
+    """Whether Megatron-LM insists on it. Anywhere else it would keep kernels from overlapping."""
+    parser = Parser(add_help=False)
+    parser.add_argument("--tensor-model-parallel-size", dest="tp", default="1")
+    parser.add_argument("--context-parallel-size", dest="cp", default="1")
+    parser.add_argument("--overlap-moe-expert-parallel-comm", dest="overlaps", action="store_true")
+    given, _ = parser.parse_known_args(arguments)
+    is_older = (architecture or 0) < _BLACKWELL
+    return is_older and {given.tp, given.cp} != {"1"} and not given.overlaps
 
 
 def for_ranks(
@@ -31,12 +44,14 @@ def for_ranks(
     resilient: bool,
     has_gpu: bool,
     on_loopback: bool,
-    for_bridge: bool = False,
+    one_connection: bool = False,
 ) -> tuple[dict[str, str], list[str]]:
     """The ranks' environment, and what the user should be told about it."""
     defaults = {"OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}
-    if not for_bridge:  # Megatron-LM asks for it, and a recipe of Bridge's may have its own value
-        defaults["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
+    notices = []
+    if one_connection and _CONNECTIONS not in env:
+        defaults[_CONNECTIONS] = "1"
+        notices += [f"set {_CONNECTIONS}=1, which Megatron asks of this job"] * has_gpu
     if on_loopback:
         defaults["GLOO_SOCKET_IFNAME"] = "lo"
     if not has_gpu:
@@ -46,7 +61,7 @@ def for_ranks(
     result = defaults | dict(env)
     result.pop("TORCHELASTIC_USE_AGENT_STORE", None)
     if not resilient:
-        return result, []
+        return result, notices
 
     wanted = _SURVIVAL | {name: "0" for name in _OLD_SPELLINGS if name in env}
     changes = [
@@ -54,7 +69,7 @@ def for_ranks(
         for name, value in wanted.items()
         if env.get(name) != value and (has_gpu or name in env)
     ]
-    notices = [f"so that survivors stay alive, set {', '.join(changes)}"] if changes else []
+    notices += [f"so that survivors stay alive, set {', '.join(changes)}"] if changes else []
     return result | wanted, notices
 
 

@@ -6,8 +6,9 @@ import re
 import socket
 import subprocess
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import psutil
 
@@ -135,15 +136,28 @@ def _from_environment(parser: Parser, env: Mapping[str, str]) -> list[str]:
     return words
 
 
-def count_gpus() -> int:
+def _ask_nvml(question: Callable[[Any], int]) -> int | None:
     with warnings.catch_warnings(action="ignore"):  # NVRx installs it under a deprecated name
         import pynvml
     try:
         pynvml.nvmlInit()
-        count = pynvml.nvmlDeviceGetCount()
-        pynvml.nvmlShutdown()
+        try:
+            return question(pynvml)
+        finally:
+            pynvml.nvmlShutdown()
     except pynvml.NVMLError:
-        return 0
+        return None
+
+
+def gpu_architecture() -> int | None:
+    """The major number of the first GPU's compute capability."""
+    return _ask_nvml(
+        lambda nvml: nvml.nvmlDeviceGetCudaComputeCapability(nvml.nvmlDeviceGetHandleByIndex(0))[0]
+    )
+
+
+def count_gpus() -> int:
+    count = _ask_nvml(lambda nvml: nvml.nvmlDeviceGetCount()) or 0
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
         return count
     return min(count, sum(name.strip() not in ("", "-1") for name in visible.split(",")))

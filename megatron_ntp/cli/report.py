@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -11,6 +12,7 @@ from megatron_ntp.errors import UserError
 from megatron_ntp.events import post_mortems
 from megatron_ntp.events.post_mortems import PostMortem
 from megatron_ntp.events.run_log import RunLog
+from megatron_ntp.views import status
 from megatron_ntp.views.page import write_page
 from megatron_ntp.views.run_charts import RunCharts
 from megatron_ntp.views.tables import Table, duration, render
@@ -36,22 +38,23 @@ def _causes(summary: dict[str, Any]) -> Table:
     return [("cause", "time", "share"), *rows]
 
 
-def _after(log: RunLog, time: float) -> str:
-    return duration(time - (log.ledger.started or 0))
+def _after(log: RunLog, moment: float) -> str:
+    return duration(moment - (log.ledger.started or 0))
 
 
 def _faults(log: RunLog, last: int) -> Table:
     rows = [
         (
-            _after(log, fault.time),
+            status.date(fault.time),
             fault.iteration,
             ",".join(map(str, fault.ranks)),
             ",".join(dict.fromkeys(fault.hosts)),
+            fault.gpus[0] if len(fault.gpus) == 1 else "",
             fault.cause,
         )
         for fault in log.faults[-last:]
     ]
-    return [("fault after", "step", "ranks", "hosts", "cause"), *rows]
+    return [("fault at", "step", "ranks", "hosts", "GPU", "cause"), *rows]
 
 
 def _recoveries(log: RunLog, last: int) -> Table:
@@ -89,12 +92,15 @@ def _linked(page: Path, log: RunLog, each: PostMortem) -> dict[str, Any]:
 
 
 def _write_html(path: Path, log: RunLog, summary: dict[str, Any], kept: list[PostMortem]) -> None:
-    charts = RunCharts(log)
+    charts, now = RunCharts(log), status.figures(log, time.time())
     write_page(
         path,
         "report.html",
         job=log.path.resolve().parent.name,
         headline=_headline(summary),
+        facts=status.facts(now, log.ledger.tp),
+        absences=status.absences(now["out"]),
+        next_steps=now["next_steps"],
         causes=_causes(summary),
         loss=charts.loss(),
         degrees=charts.degrees(),
@@ -124,7 +130,7 @@ def main(argv: list[str]) -> int:
         return 0
     print(_headline(summary), render(_causes(summary)), sep="\n\n")
     if log.faults:
-        print("\n" + render(_faults(log, _FAULTS_IN_TERMINAL), text_columns=5))
+        print("\n" + render(_faults(log, _FAULTS_IN_TERMINAL), text_columns=6))
     if len(log.faults) > _FAULTS_IN_TERMINAL:
         print(f"These are the last {_FAULTS_IN_TERMINAL} faults; --html lists them all.")
     if kept:

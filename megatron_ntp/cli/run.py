@@ -73,7 +73,9 @@ def main(argv: list[str]) -> int:
         resilient=config.enabled,
         has_gpu=has_gpu,
         on_loopback=launch.master_address == "127.0.0.1",
-        for_bridge=is_for_bridge(launch.script, launch.is_module),
+        # A recipe of Bridge's has its own value.
+        one_connection=not is_for_bridge(launch.script, launch.is_module)
+        and (not has_gpu or environment.needs_one_connection(arguments, flags.gpu_architecture())),
     )
     idle = config.flags_without_effect()
     idle += ["--respawn-after"] if launch.respawn_after is not None and not config.enabled else []

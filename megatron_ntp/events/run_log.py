@@ -22,6 +22,7 @@ class Fault(NamedTuple):
     ranks: list[int]
     hosts: list[str]
     cause: str
+    gpus: list[str]
 
 
 class Reconfiguration(NamedTuple):
@@ -38,10 +39,9 @@ class RunLog:
     def __init__(self, location: Path) -> None:
         self.path = locate(location)
         self.ledger, self.standing = TimeLedger(), Standing()
-        self.step_times = array("d")
         self.step_seconds = array("d")
         self.step_samples = array("d")
-        self.losses = array("d")
+        self.iterations, self.losses = array("d"), array("d")
         self.layouts: list[LayoutChange] = []
         self.faults: list[Fault] = []
         self.recoveries: list[Reconfiguration] = []
@@ -59,14 +59,16 @@ class RunLog:
         if kind == "step":
             loss = event.get("loss")
             self.losses.append(float("nan") if loss is None else loss)
-            self.step_times.append(event["time"])
+            self.iterations.append(ledger.iteration)
             self.step_seconds.append(event["seconds"])
             self.step_samples.append(ledger.step_samples)
         elif kind == "fault":
             hosts = [str(host) for host in event.get("hosts") or ()]
             ranks = [int(rank) for rank in event["ranks"]]
-            fault = Fault(event["time"], ledger.iteration + 1, ranks, hosts, str(event["cause"]))
-            self.faults.append(fault)
+            gpus, cause = [str(gpu) for gpu in event.get("gpus") or () if gpu], str(event["cause"])
+            self.faults.append(
+                Fault(event["time"], ledger.iteration + 1, ranks, hosts, cause, gpus)
+            )
         elif kind == "reconfigured" and "rung" in event:
             phases = {str(name): float(seconds) for name, seconds in dict(event["phases"]).items()}
             step, rung = int(event["iteration"]), str(event["rung"])

@@ -20,16 +20,18 @@ class RunCharts:
         return (time - self._start) / self._unit
 
     def loss(self) -> Chart | None:
-        losses, times = np.array(self._log.losses), np.array(self._log.step_times)
+        """By step. Of one that has been run again, the last loss counts."""
+        steps, last = np.unique(np.array(self._log.iterations)[::-1], return_index=True)
+        losses = np.array(self._log.losses)[::-1][last]
         finite = np.isfinite(losses)
         if not finite.any():
             return None
         low, high = losses[finite].min(), losses[finite].max()
-        chart = Chart(self._axis, Axis("loss", low, high))
+        chart = Chart(Axis("step", steps[0] - 1, steps[-1] + 1), Axis("loss", low, high))
         for fault in self._log.faults:
-            x = self._x(fault.time)
+            x = min(max(fault.iteration, steps[0]), steps[-1] + 1)
             chart.line([(x, low), (x, high)], _FAULT, f"ranks {fault.ranks}: {fault.cause}")
-        curve = envelope((times[finite] - self._start) / self._unit, losses[finite])
+        curve = envelope(steps[finite], losses[finite])
         chart.line(curve, COLOURS[0], "loss")
         chart.legend = {"loss": COLOURS[0], "fault": _FAULT}
         return chart

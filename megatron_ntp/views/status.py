@@ -8,10 +8,10 @@ from typing import Any
 
 from megatron_ntp.events.run_log import RunLog
 from megatron_ntp.events.standing import Absence
-from megatron_ntp.views.tables import duration, printable, render
+from megatron_ntp.views.tables import Table, duration, printable, render
 
 _GROUPS_LISTED = 32
-_RANKS_LISTED = 16
+_MOST_LISTED = 16
 _LOST_NODE = "its node was lost"
 _ENDS = {
     "complete": "training is complete",
@@ -65,7 +65,7 @@ def figures(log: RunLog, now: float) -> dict[str, Any]:
     }
 
 
-def _date(seconds: float) -> str:
+def date(seconds: float) -> str:
     try:
         return f"{datetime.fromtimestamp(seconds, UTC).astimezone():%Y-%m-%d %H:%M:%S %Z}"
     except (ValueError, OverflowError, OSError):
@@ -79,41 +79,39 @@ def _degrees(sizes: list[int], tp: int) -> str:
     return ", ".join([f"{sizes.count(tp)} groups at {tp}", *degraded])
 
 
-def _at_most(lines: list[Any], what: str) -> tuple[list[Any], list[str]]:
-    more = len(lines) - _RANKS_LISTED
-    return lines[:_RANKS_LISTED], [f"--json has {more:,} more {what}."] * (more > 0)
-
-
-def _absences(out: list[dict[str, Any]]) -> list[str]:
-    listed, more = _at_most(out, "ranks")
+def absences(out: list[dict[str, Any]]) -> Table:
     rows = [
-        (a["rank"], a["host"] or "", a["gpu"] or "", _date(a["since"]), a["cause"] or "drained")
-        for a in listed
+        (a["rank"], a["host"] or "", a["gpu"] or "", date(a["since"]), a["cause"] or "drained")
+        for a in out
     ]
-    return ["", render([("rank", "host", "GPU", "since", "cause"), *rows], 5), *more] if out else []
+    return [("rank", "host", "GPU", "since", "cause"), *rows]
 
 
-def in_words(status: dict[str, Any], tp: int) -> str:
+def facts(status: dict[str, Any], tp: int) -> Table:
     silence, save, end = status["seconds_since_last_event"], status["checkpoint"], status["end"]
     heard = "no events yet" if silence is None else f"last event {duration(silence)} ago"
     rows = {
         "job": status["job_id"],
-        "launched": status["launched"] and _date(status["launched"]),
+        "launched": status["launched"] and date(status["launched"]),
         "state": f"{status['state']} ({heard})",
         "why": _ENDS.get(str(end), end),
         "step": f"{status['iteration']:,}",
         "loss": status["loss"] is not None and f"{status['loss']:.6g}",
-        "checkpoint": f"step {save['iteration']:,}, {_date(save['time'])}" if save else "none yet",
+        "checkpoint": f"step {save['iteration']:,}, {date(save['time'])}" if save else "none yet",
         "TP degrees": _degrees(status["tp_sizes"], tp),
         "missing ranks": ", ".join(map(str, status["missing_ranks"])) or "none",
         "spares left": status["spares"] and f"{status['spares_left']} of {status['spares']} GPUs",
         "goodput": f"{status['goodput']:.1%}",
     }
-    steps, more = _at_most(status["next_steps"], "steps")
-    return "\n".join(
-        [
-            render([row for row in rows.items() if row[1]], text_columns=2),
-            *_absences(status["out"]),
-            *(["", *map(printable, steps), *more] if steps else []),
-        ]
-    )
+    return [row for row in rows.items() if row[1]]
+
+
+def in_words(status: dict[str, Any], tp: int) -> str:
+    parts = [render(facts(status, tp), text_columns=2)]
+    if out := status["out"]:
+        parts.append(render(absences(out[:_MOST_LISTED]), text_columns=5))
+    if steps := status["next_steps"]:
+        parts.append("\n".join(map(printable, steps[:_MOST_LISTED])))
+    if len(out) > _MOST_LISTED:
+        parts.append(f"These are {_MOST_LISTED} of {len(out):,} ranks; --json has them all.")
+    return "\n\n".join(parts)

@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+import megatron_ntp
 from megatron_ntp import cli
 from megatron_ntp.agent import environment, flags, slurm
 from megatron_ntp.agent.ranks import Ranks
@@ -144,6 +145,34 @@ def test_settings_that_would_kill_survivors_are_overridden_only_under_ntp():
     assert "TORCH_NCCL_ASYNC_ERROR_HANDLING=0 (was 1)" in notices[0]
     env, notices = environment.for_ranks(given, resilient=False, has_gpu=True, on_loopback=False)
     assert (env["TORCH_NCCL_ASYNC_ERROR_HANDLING"], notices) == ("1", [])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "architecture", "expected"),
+    [
+        ("--tensor-model-parallel-size 8", 9, "1"),
+        ("--context-parallel-size=2", None, "1"),
+        ("--tensor-model-parallel-size 8", 10, None),
+        ("--tensor-model-parallel-size 2 --overlap-moe-expert-parallel-comm", 9, None),
+        ("--pipeline-model-parallel-size 8", 9, None),
+    ],
+)
+def test_connections_are_limited_only_where_megatron_insists(arguments, architecture, expected):
+    one = environment.needs_one_connection(arguments.split(), architecture)
+    options = {"resilient": False, "has_gpu": True, "on_loopback": False, "one_connection": one}
+    env, notices = environment.for_ranks({}, **options)
+    assert env.get(name := "CUDA_DEVICE_MAX_CONNECTIONS") == expected
+    assert (name in "".join(notices)) == bool(expected)
+    assert environment.for_ranks({name: "32"}, **options)[0][name] == "32"
+
+
+@pytest.mark.parametrize(("seconds", "expected"), [(None, None), (0, 0), (60, 60)])
+def test_enable_passes_on_when_to_respawn(monkeypatch, seconds, expected):
+    monkeypatch.setattr("sys.argv", [__file__, "--enable-ntp"])
+    monkeypatch.setattr("os.execv", lambda _, words: commands.append(words))
+    commands = []
+    megatron_ntp.enable(respawn_after=seconds)
+    assert flags.parse(commands[0][4:], {}).respawn_after == expected
 
 
 @pytest.mark.parametrize(

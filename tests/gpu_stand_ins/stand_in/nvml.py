@@ -206,6 +206,12 @@ class Library:
     def nvmlDeviceSetCpuAffinity(self, handle):
         _gpu(handle)
 
+    @_Exported(c_void_p, c_void_p, c_void_p)
+    def nvmlDeviceGetCudaComputeCapability(self, handle, major, minor):
+        _gpu(handle)
+        _write(major, "i", int(os.environ.get("AS_ON_GPU_ARCHITECTURE", 9)))
+        _write(minor, "i", 0)
+
     @_Exported(c_void_p, c_void_p, c_uint)
     def nvmlDeviceGetUUID(self, handle, text, room):
         _write_text(text, room, _gpu(handle)["uuid"].encode())
