@@ -138,6 +138,7 @@ def test_start_up_looks_for_every_name_that_the_package_takes_from_megatron():
         "resolve_tokenizer_vocab_size",
         "set_global_variables",
         "update_train_iters",
+        "with_norm_backend",
     }
     used = {place for path in files for place in imported_from_megatron(path)}
     assert ("megatron.training.initialize", "_set_random_seed") in used
