@@ -127,7 +127,9 @@ def main(request: m.StartRank) -> int:
     except BaseException as error:  # PyTorch's CheckpointException is not an Exception
         from megatron_ntp.health.error_reports import error_report
 
-        if link.latest(m.Exit):
+        if end := link.latest(m.Exit):
+            if end.code:
+                return end.code  # a quicker rank's error has been shown
             raise
         link.send(error_report(error, link.rank))
         link.wait(lambda: False)  # the agent shows the error once, and ends this process

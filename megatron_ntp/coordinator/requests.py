@@ -7,9 +7,11 @@ from megatron_ntp.protocol import messages as m
 
 def _ranks_on(roster: Roster, host: str) -> list[int]:
     """A name may have its domain or not, unless that leaves two machines."""
-    names = {address.host for address in roster.addresses.values()}
-    meant = {name for name in names if name.lower() == host.lower()} or {
-        name for name in names if name.lower().partition(".")[0] == host.lower().partition(".")[0]
+    names, host = {address.host for address in roster.addresses.values()}, host.lower()
+    meant = {name for name in names if name.lower() == host} or {
+        name
+        for name in names
+        if host.startswith(f"{name.lower()}.") or name.lower().startswith(f"{host}.")
     }
     agents = [agent for agent, address in roster.addresses.items() if {address.host} == meant]
     return [rank for agent in sorted(agents) for rank in roster.ranks_of(agent)]

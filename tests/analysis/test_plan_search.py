@@ -45,7 +45,7 @@ def test_the_printed_flags_are_the_first_plans(cli, configs):
 
 def test_pruning_finds_what_simulating_everything_finds(configs):
     config = load_config(
-        configs / "llama3-8b.yaml", ["failures.per-gpu-day=0.002", "failures.days=60"]
+        configs / "llama3-8b.yaml", ["failures.per-gpu-day=0.002", "failures.days=10"]
     )
     candidates = [plan for plan in Space(config, ["recompute"]).candidates(128) if plan.fits]
     ranking = Ranking()

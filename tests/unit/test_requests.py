@@ -34,7 +34,7 @@ def start_again(job, ranks):
         job.ready(rank)
 
 
-@pytest.mark.parametrize("name", ["n1.site", "N1", "n1.other"])
+@pytest.mark.parametrize("name", ["n1.site", "N1", "n1.site.org"])
 def test_a_host_leaves_at_once(job, name):
     assert ask(job, m.Drain, name) is None
     assert settle(job) == (4, 0, 4)
@@ -61,5 +61,5 @@ def test_a_rebooted_host_returns_in_either_order(job, restores_first):
 def test_a_drain_that_the_model_cannot_bear_takes_no_rank(job):
     assert "cannot run without rank 0, 1, 2" in ask(job, m.Drain, ranks=range(12))
     assert "no rank 12" in ask(job, m.Drain, ranks=[0, 12])
-    assert ask(job, m.Drain, "n7") == "the job has no node on n7"
+    assert ask(job, m.Drain, "n1.other") == "the job has no node on n1.other"
     assert not job.coordinator.marks.drained
