@@ -125,7 +125,7 @@ def test_a_dense_job_with_callbacks_evaluation_and_logs_shrinks_and_regrows(jobs
     "spec",
     [
         pytest.param(BridgeSpec(2, 2, 0, EXPERTS, pp=2, model="provider"), id="experts, pipeline"),
-        pytest.param(NEMOTRON, id="a hybrid recipe"),
+        slow(NEMOTRON, id="a hybrid recipe"),
         slow(
             BridgeSpec(
                 1, 2, 0, "model.num_layers=6 model.virtual_pipeline_model_parallel_size=2", pp=3
@@ -143,6 +143,7 @@ def test_a_job_shrinks_and_regrows(jobs, spec):
     assert_same_logged_losses(job, stock)
 
 
+@pytest.mark.slow
 def test_stock_resumes_after_a_kill_in_an_asynchronous_save(jobs):
     saves = fields(checkpoint={"async_save": True, "save_interval": 2, "most_recent_k": 2})
     spec = BridgeSpec(1, 2, 9, saves=True)

@@ -21,7 +21,7 @@ def graphs_and_microbatches(job, rank, step):
 
 @pytest.mark.parametrize(
     ("flags", "pp"),
-    [(BY_TE, 2), (BY_MEGATRON, 1), slow(BY_TE, 1), slow(BY_MEGATRON, 2)],
+    [slow(BY_TE, 2), (BY_MEGATRON, 1), (BY_TE, 1), slow(BY_MEGATRON, 2)],
     ids=["TE's, PP2", "Megatron's", "TE's", "Megatron's, PP2"],
 )
 def test_graphs_are_captured_anew_for_each_assignment(jobs, flags, pp):

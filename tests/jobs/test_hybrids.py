@@ -34,9 +34,10 @@ QWEN3_NEXT = (
 )
 
 
-def test_all_five_kinds_of_layer_in_a_pipeline_shrink_and_regrow(jobs):
-    flags = "--hybrid-layer-pattern M*G|-ME/M*E --moe-latent-size 16"
-    spec = IN_THIRDS.but(flags, pp=2, saves=True)
+@pytest.mark.parametrize(("pattern", "pp"), [("M*G-E/ME", 1), slow("M*G|-ME/M*E", 2)])
+def test_all_five_kinds_of_layer_shrink_and_regrow(jobs, pattern, pp):
+    flags = f"--hybrid-layer-pattern {pattern} --moe-latent-size 16"
+    spec = IN_THIRDS.but(flags, pp=pp, saves=True)
     job, _, spec = lose_and_regain(jobs, spec)
     assert min(layouts(job)[1]) == 2
     assert_same_curve(job, stock := jobs.stock(spec))
@@ -72,6 +73,7 @@ def test_a_hybrid_in_fp8_stays_near_stock(jobs):
     assert_near(survive(jobs, spec), jobs.stock(spec), loss=0.02, norm=0.05)
 
 
+@pytest.mark.slow
 def test_the_only_replica_falls_back_to_a_lower_degree_and_regrows(jobs):
     flags = f"{IN_QUARTERS} {EXPERTS} {SP} --hybrid-layer-pattern M*G-ME"
     job, _, spec = lose_and_regain(jobs, Spec(4, 1, 0, flags, saves=True, on_gpu=True))

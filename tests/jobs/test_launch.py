@@ -241,6 +241,7 @@ def site(tmp_path_factory):
     return site
 
 
+@pytest.mark.slow
 def test_a_bridge_job_survives_a_fault_under_the_wheel(site, tmp_path):
     script = shutil.copy(Path(__file__).with_name("bridge_gpt.py"), tmp_path)
     words = "builder model.tensor_model_parallel_size=2 train.train_iters=4 --enable-ntp"

@@ -53,7 +53,7 @@ def recipe(tmp_path_factory):
     return at
 
 
-@pytest.mark.parametrize("shape", ["Llama 3", "Mixtral", slow("interleaved")])
+@pytest.mark.parametrize("shape", ["Llama 3", slow("Mixtral"), slow("interleaved")])
 def test_fp32_is_on_stocks_curve(jobs, recipe, shape):
     is_flat = SHAPES[shape].pp == 1
     job, spec = shrink_and_regrow(jobs, recipe(shape, 2, "--num-layers 1" * is_flat))

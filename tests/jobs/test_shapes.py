@@ -57,7 +57,7 @@ def is_whole(job):
     "flags",
     [
         quick("", id="tied embeddings"),
-        pytest.param(f"{LLAMA} --num-layers-per-virtual-pipeline-stage 1", id="interleaved"),
+        slow(f"{LLAMA} --num-layers-per-virtual-pipeline-stage 1", id="interleaved"),
         slow("--num-layers-per-virtual-pipeline-stage 1", id="interleaved and tied"),
         pytest.param(
             f"{MOE} {SHARED_AND_BIASED} --num-experts 4 --expert-model-parallel-size 1 "
