@@ -13,7 +13,7 @@ ROWS = covering()
 
 
 def is_costly(row):
-    return "interleaved" in row or {"CP", "PP"} <= set(row)
+    return "interleaved" in row or ("PP" in row and bool({"CP", "packed"} & set(row)))
 
 
 def test_each_possible_pair_is_in_some_job():

@@ -59,7 +59,7 @@ def is_whole(job):
         quick("", id="tied embeddings"),
         slow(f"{LLAMA} --num-layers-per-virtual-pipeline-stage 1", id="interleaved"),
         slow("--num-layers-per-virtual-pipeline-stage 1", id="interleaved and tied"),
-        pytest.param(
+        slow(
             f"{MOE} {SHARED_AND_BIASED} --num-experts 4 --expert-model-parallel-size 1 "
             "--moe-layer-freq [0]*4+[1]*8 --calculate-per-token-loss",
             id="experts",
