@@ -668,18 +668,18 @@ class Welcome(Message):
     launched: float
 
 
-class Request(Message):
-    """An operator's, about these ranks or about all of a host's."""
+class Drain(Message):
+    """Of these ranks, or of all of a host's."""
 
     version: int
     ranks: list[int]
     host: str | None = None
 
 
-class Drain(Request): ...
-
-
-class Restore(Request): ...
+class Restore(Message):
+    version: int
+    ranks: list[int]
+    host: str | None = None
 
 
 class Answer(Message):

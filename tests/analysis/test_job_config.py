@@ -239,13 +239,14 @@ def test_check_accepts_the_plan_for_an_architecture(cli, check, write, keys, exp
     path = write(json.dumps(LLAMA_3_8B | keys), "config.json")
     job = "--global-batch-size 64 --seq-length 4096 --tensor-model-parallel-size 2 --world-size 32"
     kept = [word for choice in ("tp", "pp", "microbatch") for word in ("--keep", choice)]
-    plan = cli("plan", path, *job.split(), *kept, "--top", 1, "--json")
+    plan = cli("plan", path, *job.split(), *kept, "--top", 1, "--json", "--hardware", "h200")
     assert expected in " ".join(plan["flags"])
     assert (
         plan["notes"][-1] == "Add your own --lr, --train-iters, --eval-interval, tokenizer, data."
     )
     own = "--lr 1e-4 --train-iters 9 --eval-interval 9 --tokenizer-type NullTokenizer --mock-data"
-    verdict = check("--world-size", 32, "--strict", "--json", *plan["flags"], *own.split())
+    cluster = "--world-size", 32, "--hardware", "h200"
+    verdict = check(*cluster, "--strict", "--json", *plan["flags"], *own.split())
     assert not verdict["unknown"]
     assert verdict["step_seconds"] == pytest.approx(plan["plans"][0]["step_seconds"])
 
