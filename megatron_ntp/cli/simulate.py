@@ -70,13 +70,13 @@ def _effort(job: Job) -> float:
     return 1 + damaged / _RANKS_PLACED_IN_A_FAULTS_TIME if job.spares or 1 < job.teams < 4 else 1
 
 
-def _runs(asked: int | None, faults: float, job: Job) -> range:
+def _runs(asked: int | None, faults: float, job: Job) -> int:
     runs = asked or min(30, max(3, int(_FAULTS_WANTED / max(faults * _effort(job), 1))))
     at_most("--runs", runs, _MOST_RUNS)
     if runs * faults > simulator.MOST_FAULTS:
         problem = f"{runs} runs would have {runs * faults:,.0f} faults, and the limit is"
         raise UserError(f"{problem} {simulator.MOST_FAULTS:,}; lower failures.days or --runs")
-    return range(runs)
+    return runs
 
 
 def _trace_failures(config: Config, trace: Trace) -> Failures:
@@ -109,7 +109,7 @@ def _replay(
         rng = np.random.default_rng(args.seed)
         return [
             simulator.trace_history(scenario, failures, trace, rng)
-            for _ in with_progress(runs, "runs")
+            for _ in with_progress(range(runs), "runs")
         ]
 
     cases = {
@@ -221,8 +221,8 @@ def main(argv: list[str]) -> int:
     else:
         days = failures.days or 365
         runs = _runs(args.runs, failures.per_gpu_day * job.world_size * days, job)
-        histories = _draw(scenario, failures, days, len(runs), rng)
-        first = histories[: max(1, len(runs) // 4)]
+        histories = _draw(scenario, failures, days, runs, rng)
+        first = histories[: max(1, runs // 4)]
         details = {
             "sensitivity": _by_what_a_fault_takes(scenario, failures, first, names, args.seed)
         }

@@ -23,6 +23,7 @@ from megatron_ntp.coordinator.signals import Signals
 from megatron_ntp.coordinator.states import Ended, Gathering, Running, State
 from megatron_ntp.coordinator.warm_ups import WarmUps
 from megatron_ntp.coordinator.watchdog import STRANDED_SECONDS, Watchdog
+from megatron_ntp.events.log import LOST_NODE
 from megatron_ntp.layout.cuts import PLAIN
 from megatron_ntp.layout.mirror import Mirror, choose_buddies
 from megatron_ntp.layout.placement import Layout, Topology, world_of
@@ -228,7 +229,7 @@ class Coordinator:
             mirror = self.commits.current
             if agent not in self.marks.leaving or not mirror or agent in mirror.buddies:
                 self.interrupt(began)  # even an idle agent holds second copies
-            self._lose(self.roster.ranks_of(agent), "its node was lost", began)
+            self._lose(self.roster.ranks_of(agent), LOST_NODE, began)
 
     def drain(self, rank: int, cause: str | None = None, is_slow: bool = False) -> str | None:
         """Returns the reason for a refusal. A rank that is only slow is tried again later."""

@@ -18,6 +18,8 @@ import msgspec
 
 from megatron_ntp.errors import UserError
 
+LOST_NODE = "its node was lost"
+"""A fault's `cause`."""
 _LONGEST_LINE = 64 * 2**20
 FORMAT_VERSION = 1
 FILE_NAME = "events.jsonl"

@@ -8,6 +8,9 @@ from typing import Any
 
 from megatron_ntp.layout.cuts import Build
 
+DELTA_NET_VARIANTS = "gated_delta_net", "gdn"
+"""The values of `--experimental-attention-variant` that mean the gated delta-net."""
+
 
 class Tested(StrEnum):
     """Where the tests run a job that has the feature. They check this claim."""

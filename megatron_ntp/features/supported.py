@@ -4,6 +4,7 @@ from typing import Any
 
 from megatron_ntp.compat.mcore import expert_buffers, te_state, trackers
 from megatron_ntp.features.rows import (
+    DELTA_NET_VARIANTS,
     Equivalent,
     Off,
     Reset,
@@ -45,10 +46,7 @@ def _pattern(args: Any) -> str:
 
 
 def _has_delta_net(args: Any) -> bool:
-    return "G" in _pattern(args) or args.experimental_attention_variant in (
-        "gated_delta_net",
-        "gdn",
-    )
+    return "G" in _pattern(args) or args.experimental_attention_variant in DELTA_NET_VARIANTS
 
 
 def _has_gpu() -> bool:

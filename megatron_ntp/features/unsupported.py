@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from megatron_ntp.features.rows import Unsupported
+from megatron_ntp.features.rows import DELTA_NET_VARIANTS, Unsupported
 from megatron_ntp.layout.job import uses_flex_dispatcher
 
 
@@ -91,7 +91,7 @@ UNSUPPORTED = [
         reason="a degraded replica can split only ordinary and latent attention, Mamba-2, the "
         "gated delta-net, MLPs and experts",
         fields="model.hybrid_layer_config_list model.use_transformer_engine_full_layer_spec",
-        unless={"experimental-attention-variant": ["gated_delta_net", "gdn"]},
+        unless={"experimental-attention-variant": DELTA_NET_VARIANTS},
     ),
     Unsupported(
         name="Variants of multi-token prediction",

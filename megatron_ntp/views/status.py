@@ -6,13 +6,13 @@ from collections import defaultdict
 from datetime import UTC, datetime
 from typing import Any
 
+from megatron_ntp.events.log import LOST_NODE
 from megatron_ntp.events.run_log import RunLog
 from megatron_ntp.events.standing import Absence
 from megatron_ntp.views.tables import Table, duration, printable, render
 
 _GROUPS_LISTED = 32
 _MOST_LISTED = 16
-_LOST_NODE = "its node was lost"
 _ENDS = {
     "complete": "training is complete",
     "signal": "it saved and stopped at a signal",
@@ -23,7 +23,7 @@ _ENDS = {
 def _advice_for(absence: Absence, ranks: list[int], directory: str) -> str:
     host, listed = absence.host or "its host", ",".join(map(str, ranks))
     restore = f"megatron-ntp restore {shlex.quote(directory)} --rank {listed}"
-    if absence.cause == _LOST_NODE:
+    if absence.cause == LOST_NODE:
         return f"Start `megatron-ntp run --rejoin` on {host}, or on a node in its place."
     if absence.event == "dropped":
         return f"Ranks {listed} are sound, but their smaller team could not run. Repair its GPU."

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from megatron_ntp.errors import UserError
 from megatron_ntp.estimate.config.limits import at_most
+from megatron_ntp.features.rows import DELTA_NET_VARIANTS
 
 _LONGEST_PATTERN = 10_000
 
@@ -81,7 +82,7 @@ def _have_experts(flags: Mapping[str, Any], layers: int) -> tuple[bool, ...]:
 
 def _have_delta_nets(flags: Mapping[str, Any], layers: int) -> list[bool]:
     """`--linear-attention-freq N` gives every Nth layer attention; in a pattern, 0 does."""
-    if flags.get("experimental_attention_variant") not in ("gated_delta_net", "gdn"):
+    if flags.get("experimental_attention_variant") not in DELTA_NET_VARIANTS:
         return [False] * layers
     if not flags.get("linear_attention_freq"):
         raise UserError("linear-attention-freq is not set")

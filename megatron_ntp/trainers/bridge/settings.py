@@ -13,7 +13,7 @@ import torch
 from megatron_ntp.compat import run_config
 from megatron_ntp.compat.megatron_lm import needs
 from megatron_ntp.compat.megatron_lm.offers import megatron_parser
-from megatron_ntp.compat.stdlib import actions_of, set_attributes
+from megatron_ntp.compat.stdlib import action_for, actions_of, set_attributes
 
 _SECTIONS = {
     "tokenizer": "",
@@ -119,10 +119,9 @@ class Settings:
 
     def field_of(self, flag: str) -> str:
         """Such as `model.fp4` for `--fp4-format`. One of NTP's own flags keeps its name."""
-        for action in actions_of(megatron_parser()):
-            if flag in action.option_strings and (place := self._places.get(action.dest)):
-                return f"{place[0]}.{place[2]}"
-        return flag
+        action = action_for(megatron_parser(), flag)
+        place = action and self._places.get(action.dest)
+        return f"{place[0]}.{place[2]}" if place else flag
 
     def write_back(self, before: dict[str, Any]) -> None:
         """Give the config what has changed in `args` since."""
