@@ -11,7 +11,7 @@ setup: .venv/installed
 # A second PyTorch, of 5 GB, which only the longer tests need.
 setup-tests: .venv/other/torch-newest/installed
 
-.venv/other/torch-newest/installed: requirements-newest-torch.txt | setup
+.venv/other/torch-newest/installed: requirements-newest-torch.txt tests/jobs/requirements-wandb.txt | setup
 	scripts/setup_venv.sh newest-torch
 	touch $@
 

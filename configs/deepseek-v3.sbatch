@@ -1,6 +1,6 @@
 #!/bin/bash
 # DeepSeek-V3's shape on 2,048 GPUs. MORE FLAGS name your data and tokenizer.
-# From the checkout: sbatch configs/deepseek-v3.sbatch RUN_DIR pretrain_gpt.py [MORE FLAGS]
+# sbatch configs/deepseek-v3.sbatch RUN_DIR pretrain_gpt.py [MORE FLAGS]
 #SBATCH --job-name=deepseek-v3
 #SBATCH --nodes=256
 #SBATCH --gpus-per-node=8
@@ -10,7 +10,7 @@
 #SBATCH --requeue
 #SBATCH --open-mode=append
 #SBATCH --signal=TERM@600
-source configs/launch.sh
+source configs/launch.sh 2>/dev/null || source "$(megatron-ntp files)/configs/launch.sh"
 
 ntp_launch "${1:?give RUN_DIR}" "${2:?give the path of pretrain_gpt.py}" \
   --num-layers 61 --hidden-size 7168 --ffn-hidden-size 18432 --num-attention-heads 128 \

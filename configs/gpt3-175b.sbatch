@@ -1,6 +1,6 @@
 #!/bin/bash
 # GPT-3 175B on 1,024 GPUs. MORE FLAGS name your data and tokenizer.
-# From the checkout: sbatch configs/gpt3-175b.sbatch RUN_DIR pretrain_gpt.py [MORE FLAGS]
+# sbatch configs/gpt3-175b.sbatch RUN_DIR pretrain_gpt.py [MORE FLAGS]
 #SBATCH --job-name=gpt3-175b
 #SBATCH --nodes=128
 #SBATCH --gpus-per-node=8
@@ -10,7 +10,7 @@
 #SBATCH --requeue
 #SBATCH --open-mode=append
 #SBATCH --signal=TERM@600
-source configs/launch.sh
+source configs/launch.sh 2>/dev/null || source "$(megatron-ntp files)/configs/launch.sh"
 
 ntp_launch "${1:?give RUN_DIR}" "${2:?give the path of pretrain_gpt.py}" \
   --num-layers 96 --hidden-size 12288 --num-attention-heads 96 \

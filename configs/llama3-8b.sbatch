@@ -1,6 +1,6 @@
 #!/bin/bash
 # Llama 3 8B on 128 GPUs. MORE FLAGS name your data and tokenizer.
-# From the checkout: sbatch configs/llama3-8b.sbatch RUN_DIR pretrain_gpt.py [MORE FLAGS]
+# sbatch configs/llama3-8b.sbatch RUN_DIR pretrain_gpt.py [MORE FLAGS]
 #SBATCH --job-name=llama3-8b
 #SBATCH --nodes=16
 #SBATCH --gpus-per-node=8
@@ -10,7 +10,7 @@
 #SBATCH --requeue
 #SBATCH --open-mode=append
 #SBATCH --signal=TERM@600
-source configs/launch.sh
+source configs/launch.sh 2>/dev/null || source "$(megatron-ntp files)/configs/launch.sh"
 
 ntp_launch "${1:?give RUN_DIR}" "${2:?give the path of pretrain_gpt.py}" \
   --num-layers 32 --hidden-size 4096 --ffn-hidden-size 14336 --num-attention-heads 32 \

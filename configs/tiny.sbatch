@@ -1,13 +1,13 @@
 #!/bin/bash
 # A tiny GPT with two ranks on each of four nodes. It needs no GPU and no data.
-# From the checkout: sbatch configs/tiny.sbatch RUN_DIR [MORE FLAGS]
+# sbatch configs/tiny.sbatch RUN_DIR [MORE FLAGS]
 #SBATCH --job-name=tiny
 #SBATCH --nodes=4
 #SBATCH --no-kill
 #SBATCH --requeue
 #SBATCH --open-mode=append
 #SBATCH --signal=TERM@600
-source configs/launch.sh
+source configs/launch.sh 2>/dev/null || source "$(megatron-ntp files)/configs/launch.sh"
 
 ntp_launch "${1:?give RUN_DIR}" --nproc-per-node 2 \
   --num-layers 2 --hidden-size 64 --num-attention-heads 4 \

@@ -12,6 +12,8 @@
 #SBATCH --requeue
 #SBATCH --open-mode=append
 #SBATCH --signal=TERM@600
+# An image seldom has sbatch, with which the job would ask for another node.
+: "${REPLACE_NODE=}"
 source configs/launch.sh
 
 image=${1:?give IMAGE} run_dir=${2:?give RUN_DIR}

@@ -120,6 +120,9 @@ class NtpConfig:
     domain_size: int | None = _flag(
         None, "ranks in a scale-up domain, if not one host's", type=at_least(1), metavar="N"
     )
+    spread_spares: bool = _flag(
+        False, "give each domain an equal share of the spares", action="store_true"
+    )
     snapshot_interval: int | None = _flag(
         None,
         "mirror the state every N steps, and not as often as is free",
@@ -170,7 +173,45 @@ class NtpConfig:
         }
         return slurms | dict(self.label)
 
-    def check_against(self, world_size: int) -> None:
+    def _spares_in_a_domain(self, world_size: int) -> int:
+        return self.spares * (self.domain_size or 0) // world_size * self.spread_spares
+
+    def domains(self, world_size: int) -> list[int]:
+        """Each rank's, if `--ntp-domain-size` says."""
+        if not (size := self.domain_size):
+            return []
+        spare = self._spares_in_a_domain(world_size)
+        last = [rank // spare for rank in range(self.spares)] if spare else []
+        return [rank // (size - spare) for rank in range(world_size - len(last))] + last
+
+    def rank_at(self, place: int, world_size: int) -> int:
+        """Of the GPU that the launcher counts so. Spares have the last ranks, wherever they lie."""
+        if not (self.domain_size and (spare := self._spares_in_a_domain(world_size))):
+            return place
+        (domain, index), training = divmod(place, self.domain_size), self.domain_size - spare
+        if index < training:
+            return domain * training + index
+        return world_size - self.spares + domain * spare + index - training
+
+    def splits_a_group(self, world_size: int, tp: int) -> str | None:
+        training = (self.domain_size or 0) - self._spares_in_a_domain(world_size)
+        if self.spread_spares and training % tp:
+            return (
+                f"--ntp-spread-spares leaves a domain {training} ranks, which TP{tp} does not fill"
+            )
+        return None
+
+    def _check_spread(self, world_size: int, node: int) -> None:
+        if not (self.spares and (size := self.domain_size)):
+            raise UserError("--ntp-spread-spares needs --ntp-spares and --ntp-domain-size")
+        if world_size % size or size % node:
+            raise UserError(f"--ntp-spread-spares needs whole domains of {size}, of whole nodes")
+        if self.spares % (least := world_size // size * node):
+            raise UserError(f"--ntp-spread-spares needs a multiple of {least} spares")
+
+    def check_against(self, world_size: int, ranks_per_node: int = 1) -> None:
+        if self.spread_spares:
+            self._check_spread(world_size, ranks_per_node)
         named = [("--ntp-failed-ranks", rank) for rank in self.failed_ranks]
         named += [("--ntp-inject-fault", drill.rank) for drill in self.inject_fault]
         for flag, rank in named:

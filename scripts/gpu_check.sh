@@ -4,9 +4,11 @@
 # Ranks share GPUs only if they outnumber them. Logs go to $OUT (default: gpu-check/). It changes no GPU setting.
 # Without a network, first run `scripts/gpu_check.sh pack` elsewhere and bring wheels/ along.
 set -uo pipefail
+# This may be an installed copy, which cannot be written to.
+out=$(realpath -m "${OUT:-gpu-check}") wheels=$PWD/wheels
+[[ ${PYTHON:-} != */* ]] || PYTHON=$(realpath -s "$PYTHON")
 cd "$(dirname "$0")/.."
 python=${PYTHON:-$([ -x .venv/bin/python ] && echo .venv/bin/python || echo python3)}
-out=${OUT:-gpu-check}
 
 # The most telling first: name, limit in seconds, and what a pass shows.
 parts=(
@@ -32,7 +34,7 @@ experts=(tests/jobs/test_transformer_engine.py -k 'te_experts and grouped')
 if [ "${1:-}" = pack ]; then
   wanted='megatron-core|nvidia-resiliency-ext|nvidia-ml-py|msgspec|beautifulsoup4|soupsieve|jinja2|markupsafe|prometheus_client|defusedxml|psutil|pyyaml|wrapt|pytest|pluggy|iniconfig|pygments|packaging|hypothesis|sortedcontainers|tensorboard|absl-py|protobuf'
   mapfile -t pins < <(grep -iE "^($wanted)==" requirements.txt)
-  exec "$python" -m pip download --quiet --no-deps --dest wheels "${pins[@]}"
+  exec "$python" -m pip download --quiet --no-deps --dest "$wheels" "${pins[@]}"
 fi
 names=("${parts[@]%% *}")
 for name in "$@"; do
@@ -41,14 +43,16 @@ done
 [ $# -gt 0 ] || set -- "${names[@]}"
 
 export PYTHONPATH=$PWD${PYTHONPATH:+:$PYTHONPATH}
-if [ -d wheels ]; then
+if [ -d "$wheels" ]; then
   # Behind the node's own packages, which are the ones that its job will run on.
   site=$(mktemp -d)
   trap 'rm -rf "$site"' EXIT
-  for wheel in wheels/*.whl; do "$python" -m zipfile -e "$wheel" "$site"; done
+  for wheel in "$wheels"/*.whl; do "$python" -m zipfile -e "$wheel" "$site"; done
   PYTHONPATH+=:$("$python" -c 'import os, sys; print(os.pathsep.join(filter(None, sys.path)))'):$site
 fi
 "$python" -c 'import torch, sys; sys.exit(0 if torch.cuda.is_available() else "there is no GPU here")' || exit 2
+"$python" -c 'import pytest, hypothesis, tensorboard' ||
+  { echo "install pytest, hypothesis and tensorboard, or bring wheels/ along" >&2; exit 2; }
 export MEGATRON_NTP_SHARE_GPUS=1 NVIDIA_TF32_OVERRIDE=0 NCCL_SOCKET_IFNAME=lo
 
 run_part() {

@@ -73,6 +73,12 @@ class Job:
         with patch.dict(self._env, self._env_by_node.get(node, {})):
             return self._spawn(words)
 
+    def join(self, env: dict[str, str]) -> Any:
+        """Start one more node, which is given nothing but the log directory."""
+        with patch.dict(self._env, env):
+            self.agents.append(self._spawn(["run", "--rejoin", f"--ntp-log-dir={self.events_in}"]))
+        return self.agents[-1]
+
     def _spawn(self, arguments: list[str]) -> Any:
         command, env = [sys.executable, "-m", "megatron_ntp", *arguments], os.environ | self._env
         with open(self.log_dir / "stdout", "a") as out, open(self.log_dir / "stderr", "a") as err:

@@ -39,6 +39,8 @@ if [ "${1:-}" = newest-torch ]; then
   # The Python of the two packages that the stand-ins for Mamba and the delta-net are compared with.
   MAMBA_FORCE_BUILD=TRUE MAMBA_SKIP_CUDA_BUILD=TRUE \
     other mixers --no-compile --no-build-isolation mamba-ssm==2.3.1 fla-core==0.5.2
+  # Apart, since Megatron imports it in every process that can.
+  other wandb -r tests/jobs/requirements-wandb.txt
   exit
 fi
 

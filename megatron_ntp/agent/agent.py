@@ -78,6 +78,7 @@ class Agent:
         self._finished: set[int] = set()
         """Ranks that have trained to the end."""
         self.lost_coordinator_at: float | None = None
+        self.is_released_from_allocation = False
 
     @property
     def ended_the_job(self) -> bool:
@@ -249,6 +250,11 @@ class Agent:
                 self._ranks.start(rank)
             case m.Retire(rank):
                 self._ranks.retire(rank)
+            case m.Leave(is_released=True):
+                if not self._ended.done():
+                    say("the job no longer needs this node, and gives it back")
+                self.is_released_from_allocation = not self._welcome.is_guest
+                self._end(m.Exit(0))
             case m.Leave():
                 self._leave()
             case m.Limits():

@@ -83,7 +83,7 @@ def identity(
     env = {
         "RANK": 0 if talks else max(1, min(rank, nominal - 1)),
         "WORLD_SIZE": nominal,
-        "LOCAL_RANK": launch.first_local_rank + rank % launch.ranks_per_node,
+        "LOCAL_RANK": welcome.first_local_rank + rank % launch.ranks_per_node,
         "LOCAL_WORLD_SIZE": launch.ranks_per_node,
         "GROUP_RANK": welcome.agent,
         "MASTER_ADDR": welcome.torch_store[0],

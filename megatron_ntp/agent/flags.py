@@ -13,7 +13,7 @@ from typing import Any
 import psutil
 
 from megatron_ntp.compat.stdlib import action_for, actions_of, spelt_out
-from megatron_ntp.config import Parser, at_least
+from megatron_ntp.config import NtpConfig, Parser, at_least
 from megatron_ntp.errors import UserError
 
 DEFAULT_PORT = 29500
@@ -37,7 +37,7 @@ _WITHOUT_EFFECT = {
     ),
     **dict.fromkeys(("duplicate-stdout-filters", "duplicate-stderr-filters"), (True, _OWN_OUTPUT)),
 }
-_NOT_TORCHRUNS = ("help", "respawn_after", "rejoin", "dry_run")
+_NOT_TORCHRUNS = ("help", "respawn_after", "rejoin", "replace_node", "dry_run")
 _LOOPBACK = re.compile(r"(ip6-)?localhost|127(\.\d+){3}|::1", re.IGNORECASE)
 _SHORT = {"redirects": ["-r"], "tee": ["-t"], "module": ["-m"]}
 # A launcher's variables for: this task, all tasks, this task on its machine.
@@ -62,6 +62,9 @@ class Launch:
     local_address: str | None
     respawn_after: float | None
     rejoin: bool
+    replace_node: str | None = None
+    is_incomplete: bool = False
+    """It rejoins with nothing but the log directory, and the job has yet to tell it the rest."""
     is_dry: bool = False
     imports_once: bool
     script: str | None
@@ -101,7 +104,8 @@ def _parser() -> Parser:
     add("module", "SCRIPT is a module's name", action="store_true")
     add("no-python", argparse.SUPPRESS, action="store_true")
     add("respawn-after", "start a dead rank again", type=at_least(0, float), metavar="SECONDS")
-    add("rejoin", "replace a node that a running job has lost", action="store_true")
+    add("rejoin", "join a running job, for a lost node or as a spare", action="store_true")
+    add("replace-node", "run this when the job wants another node", metavar="COMMAND")
     add("dry-run", "start nothing, and answer as `check` does", action="store_true")
     for name, (takes_value, _) in _WITHOUT_EFFECT.items():
         add(name, argparse.SUPPRESS, **({} if takes_value else {"action": "store_true"}))
@@ -205,9 +209,11 @@ def _master(args: argparse.Namespace, env: Mapping[str, str], nodes: int) -> tup
         if not (match := re.fullmatch(r"(?:\[(.+)]|([^:]+))(?::(\d+))?", args.rdzv_endpoint)):
             raise UserError(f"--rdzv-endpoint {args.rdzv_endpoint} is not HOST:PORT")
         address, port = match[1] or match[2], int(match[3]) if match[3] else port
-    if nodes == 1:
+    if nodes > 1 or args.replace_node:
+        address = address or env.get("MASTER_ADDR") or _first_slurm_host(env)
+    if nodes == 1 and not (args.replace_node and address):
         return "127.0.0.1", port or 0
-    if not (address := address or env.get("MASTER_ADDR") or _first_slurm_host(env)):
+    if not address:
         raise UserError("a job on several nodes needs --master-addr or --rdzv-endpoint")
     if _LOOPBACK.fullmatch(address) and not args.local_addr:
         address = "127.0.0.1"  # all nodes are on this machine, so nothing listens beyond it
@@ -215,6 +221,26 @@ def _master(args: argparse.Namespace, env: Mapping[str, str], nodes: int) -> tup
         # Under torchrun, that port is torchrun's own.
         port = _count("MASTER_PORT", env["MASTER_PORT"]) + ("TORCHELASTIC_RUN_ID" in env)
     return address, port or DEFAULT_PORT + int(env.get("SLURM_JOB_ID", 0)) % 1000
+
+
+def _incomplete(args: argparse.Namespace, local_task: int, arguments: list[str]) -> Launch:
+    return Launch(
+        nodes=1,
+        node=args.node_rank,
+        ranks_per_node=1,
+        first_local_rank=local_task,
+        master_address="",
+        master_port=0,
+        local_address=args.local_addr,
+        respawn_after=args.respawn_after,
+        rejoin=True,
+        replace_node=args.replace_node,
+        is_incomplete=True,
+        imports_once=True,
+        script=None,
+        is_module=False,
+        arguments=arguments,
+    )
 
 
 def parse(argv: Sequence[str], env: Mapping[str, str]) -> Launch:
@@ -230,6 +256,10 @@ def parse(argv: Sequence[str], env: Mapping[str, str]) -> Launch:
     # Some containers export RANK and WORLD_SIZE for the node, so explicit flags come first.
     names = next((names for names in _LAUNCHERS if {*names[:2]} <= env.keys()), None)
     task, tasks, local_task = (env.get(n, "0") for n in names) if names else ("0", "1", "0")
+    if args.replace_node is not None and not args.replace_node.strip():
+        raise UserError("--replace-node: the command is empty")
+    if args.rejoin and not (script or args.dry_run or NtpConfig.split_from(rest)[1]):
+        return _incomplete(args, int(local_task), rest)
     least, _, most = ("1" if args.standalone else args.nnodes or tasks).partition(":")
     nodes = _count("--nnodes", most or least)
     node = args.node_rank
@@ -261,6 +291,7 @@ def parse(argv: Sequence[str], env: Mapping[str, str]) -> Launch:
         local_address=args.local_addr,
         respawn_after=args.respawn_after,
         rejoin=args.rejoin,
+        replace_node=args.replace_node,
         is_dry=args.dry_run,
         imports_once=args.start_method != "spawn",
         script=script,

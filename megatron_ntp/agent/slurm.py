@@ -4,9 +4,10 @@ import argparse
 import os
 import re
 import subprocess
+import tempfile
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import chdir, suppress
 
 import psutil
 
@@ -71,6 +72,19 @@ def warnings(env: Mapping[str, str]) -> list[str]:
         return []
     flags = " ".join(deadly_settings(arguments, env, _site_defaults()))
     return [f"warning: if a node is lost, srun will end the others; give it {flags}"] * bool(flags)
+
+
+def give_back_this_node(env: Mapping[str, str]) -> None:
+    """Shrinks the allocation, which ends whatever of it still runs here."""
+    job_id, node = env["SLURM_JOB_ID"], env["SLURMD_NODENAME"]
+    nodes = _ask("squeue", "--noheader", f"--jobs={job_id}", "--format=%N").strip()
+    hosts = _ask("scontrol", "show", "hostnames", nodes).split() if nodes else []
+    if node not in hosts:
+        return say(f"{node} is idle; `scontrol update job={job_id} nodelist=...` gives it back")
+    if env.get("SLURM_LOCALID", "0") == "0":
+        hosts.remove(node)
+        with tempfile.TemporaryDirectory() as scratch, chdir(scratch):  # it leaves two scripts
+            _ask("scontrol", "update", f"job={job_id}", f"nodelist={','.join(hosts)}")
 
 
 def _has_lost_its_script(job_id: str, env: Mapping[str, str], node_0_lost_at: float | None) -> bool:

@@ -13,8 +13,9 @@ from itertools import batched, takewhile
 from pathlib import Path
 
 from megatron_ntp import background
-from megatron_ntp.agent import command, interfaces, slurm
+from megatron_ntp.agent import command, interfaces, joining, node_request, slurm
 from megatron_ntp.agent.flags import Launch, is_this_machine
+from megatron_ntp.agent.node_request import NodeRequests
 from megatron_ntp.config import NtpConfig
 from megatron_ntp.console import say
 from megatron_ntp.coordinator import terms
@@ -26,6 +27,7 @@ from megatron_ntp.coordinator.server import GIVEN_UP, CoordinatorServer
 from megatron_ntp.coordinator.watchdog import STARTUP_SECONDS
 from megatron_ntp.errors import UserError
 from megatron_ntp.events.journal import Journal
+from megatron_ntp.loggers.relay import Relay
 from megatron_ntp.protocol import messages as m
 from megatron_ntp.protocol import token, wire
 
@@ -42,6 +44,15 @@ class Uplink:
         self._launch, self._config, self._log_dir = launch, config, log_dir
         self._token, self._launched = job_token, launched
         self.agent, self._command = launch.node, command.digests(launch)
+        if launch.node:
+            ranks = launch.ranks_per_node
+            self.agent = config.rank_at(launch.node * ranks, launch.nodes * ranks) // ranks
+        self._first_local_rank = launch.first_local_rank
+        self._requests = (
+            NodeRequests(launch.replace_node, log_dir)
+            if launch.replace_node and config.enabled
+            else None
+        )
         self.bind_address = "127.0.0.1" if launch.master_address == "127.0.0.1" else ""
         self.mirror_port = 0
         self._address = launch.local_address
@@ -185,7 +196,15 @@ class Uplink:
         continued = self._launched if lease.members else None
         journal = Journal(self._log_dir, election.may_write, continued, self._config.labels)
         self.server = CoordinatorServer(
-            self._config, roster, election, journal, self._listener.port, self._command
+            self._config,
+            roster,
+            election,
+            journal,
+            self._listener.port,
+            self._command,
+            Relay(self._log_dir, self._launched),
+            joining.command_of(self._launch),
+            self._requests.ask if self._requests else None,
         )
         self._listener.lead_to(self.server.greet)
         self._serving = asyncio.create_task(self.server.serve())
@@ -203,6 +222,12 @@ class Uplink:
                 shape = self._launch.nodes, self._launch.ranks_per_node
                 join = m.Join(m.VERSION, self.agent, *shape, where, self._listener.port)
                 join.members, join.memory, join.command = self._members, memory, self._command
+                if self._launch.rejoin and not memory:
+                    number = os.environ.get(node_request.NUMBER, "")
+                    join.is_newcomer, join.request = (
+                        True,
+                        int(number) if number.isdecimal() else None,
+                    )
                 writer.write(wire.OPENING.encode(join))
                 if (answer := await wire.REPLY.read(reader)) is None:
                     raise ConnectionResetError("the coordinator closed the connection")
@@ -211,6 +236,8 @@ class Uplink:
                 raise
         if isinstance(answer, m.Answer):
             raise UserError(f"this node cannot join: {answer.refusal}")
+        assert isinstance(answer, m.Welcome)
+        self._first_local_rank = answer.first_local_rank
         self._reader, self._writer, self._stamp, self._leader = reader, writer, None, seat
         self.agent, self._launched = answer.agent, answer.launched
         if answer.members:
@@ -224,6 +251,8 @@ class Uplink:
         host = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
         rack, switch = os.environ.get("MEGATRON_NTP_RACK") or None, slurm.switch(os.environ)
         where = m.AgentAddress(host, address, self.mirror_port, rack, switch)
+        where.first_local_rank = self._first_local_rank
+        where.allocation = os.environ.get("SLURM_JOB_ID")
         may_choose = self._config.enabled and not (self._launch.local_address or self.bind_address)
         if may_choose and (fast := interfaces.faster_than(address)):
             where.fast_address = fast.address
@@ -298,3 +327,7 @@ class Uplink:
             await asyncio.gather(self._serving, return_exceptions=True)
         if self._listener:
             self._listener.close()
+        if self._requests:
+            await self._requests.wait_for_withdrawals()
+        if self.server:
+            await self.server.loggers.close()

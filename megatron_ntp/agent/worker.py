@@ -86,6 +86,8 @@ def _train(request: m.StartRank, link: Link) -> None:
         watch_this_rank(request.monitor_socket, config.hang_timeout)
     drills = Drills(request.drills, link)
     supervisor = Supervisor(config, link, drills, request.token)
+    if config.enabled:
+        supervisor.loggers.take_over(run_id=f"{supervisor.job_name}-{request.launched:.0f}")
     speaks = os.environ["RANK"] == "0"
     checks = ArgumentChecks(config, arguments, speaks)
     megatron_lm = MegatronLm(supervisor, checks, request.launched, start_device)

@@ -20,6 +20,7 @@ COMMANDS = {
     "report": "show goodput, and where the rest went",
     "simulate": "predict each recovery strategy's goodput",
     "plan": "search for the best parallelism and print its flags",
+    "files": "print where the launch scripts and the GPU check are",
 }
 
 

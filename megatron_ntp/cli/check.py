@@ -150,8 +150,7 @@ def main(argv: list[str], script: str | None = None) -> int:
     }
     cost = cost_model(flags, world_size, hardware)
     # Unless the flag says otherwise, any rank is taken to be able to join any TP group.
-    size = config.domain_size
-    domains = [rank // size for rank in range(world_size)] if size else []
+    domains = config.domains(world_size)
     topology = cost.job.topology(domains)
     if not Planner(cost, topology.block).layout(topology, config.failed_ranks):
         reasons = {"--ntp-failed-ranks": "no replica can run without these ranks"}

@@ -1,13 +1,11 @@
 """Carries an operator's request about some ranks to the running job."""
 
-import socket
 from pathlib import Path
 
 from megatron_ntp.config import Parser, at_least
 from megatron_ntp.coordinator import terms
-from megatron_ntp.errors import UserError
+from megatron_ntp.protocol import client
 from megatron_ntp.protocol import messages as m
-from megatron_ntp.protocol import token, wire
 
 
 def _ranks(text: str) -> list[int]:
@@ -22,18 +20,7 @@ def ask(request: type[m.Drain | m.Restore], outcome: str, argv: list[str]) -> in
     whom.add_argument("--rank", type=_ranks, default=[], help="their numbers at launch, like 3,6")
     whom.add_argument("--host", metavar="NAME", help="all ranks of this machine")
     args = parser.parse_args(argv)
-    if (term := terms.latest(args.log_dir)) is None:
-        raise UserError(f"no job has used {args.log_dir} as its --ntp-log-dir")
-    job_token = token.job_token(args.log_dir)
-    try:
-        with socket.create_connection(term.seat, token.HANDSHAKE_SECONDS) as server:
-            token.authenticate(server, job_token, is_server=False)
-            server.sendall(wire.OPENING.encode(request(m.VERSION, args.rank, args.host)))
-            answer = wire.REPLY.decode(server.makefile("rb").readline())
-    except (OSError, ValueError) as error:
-        raise UserError(f"the job of {args.log_dir} is not running ({error})") from error
-    if isinstance(answer, m.Answer) and answer.refusal:
-        raise UserError(answer.refusal)
+    client.ask(terms.latest(args.log_dir), args.log_dir, request(m.VERSION, args.rank, args.host))
     for name in [f"rank {rank}" for rank in args.rank] or [f"each rank of {args.host}"]:
         print(name, outcome)
     return 0

@@ -12,7 +12,7 @@ from contextlib import ExitStack, suppress
 from importlib.util import find_spec
 from pathlib import Path
 
-from megatron_ntp.agent import environment, flags, slurm, zygote
+from megatron_ntp.agent import environment, flags, joining, slurm, zygote
 from megatron_ntp.agent.agent import Agent
 from megatron_ntp.agent.output import Output
 from megatron_ntp.compat.bridge.scripts import is_for_bridge
@@ -64,8 +64,10 @@ def main(argv: list[str]) -> int:
     launch = flags.parse(argv, os.environ)
     if launch.is_dry:
         return _check(launch)
+    if launch.is_incomplete:
+        launch = joining.completed(launch)
     config, arguments = NtpConfig.split_from(launch.arguments)
-    config.check_against(launch.nodes * launch.ranks_per_node)
+    config.check_against(launch.nodes * launch.ranks_per_node, launch.ranks_per_node)
     exit_signal = _exit_signal(arguments)
     has_gpu = flags.count_gpus() > 0
     env, notices = environment.for_ranks(
@@ -78,9 +80,10 @@ def main(argv: list[str]) -> int:
         and (not has_gpu or environment.needs_one_connection(arguments, flags.gpu_architecture())),
     )
     idle = config.flags_without_effect()
-    idle += ["--respawn-after"] if launch.respawn_after is not None and not config.enabled else []
+    own = {"--respawn-after": launch.respawn_after, "--replace-node": launch.replace_node}
+    idle += [flag for flag, value in own.items() if value is not None and not config.enabled]
     notices += [f"{flag} has no effect without --enable-ntp" for flag in idle]
-    if not launch.node:
+    if not (launch.node or launch.rejoin):
         if config.enabled and launch.nodes > 1:
             notices += slurm.warnings(os.environ)
         for notice in launch.notices + notices:
@@ -105,4 +108,6 @@ def main(argv: list[str]) -> int:
         status = asyncio.run(agent.run())
     if agent.ended_the_job and config.enabled and launch.nodes > 1 and slurm.is_task():
         slurm.end_abandoned_allocation(os.environ, agent.lost_coordinator_at)
+    if agent.is_released_from_allocation and slurm.is_task():
+        slurm.give_back_this_node(os.environ)
     return status

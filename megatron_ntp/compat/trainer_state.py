@@ -46,8 +46,6 @@ class TrainerState(Protocol):
     def writers(self) -> tuple[Any, Any]:
         """This rank's for TensorBoard and for W&B, or None for each that it lacks."""
 
-    def close_writers(self) -> None: ...
-
     def tracker_in(self, directory: str) -> str:
         """The file that names its last checkpoint."""
 

@@ -70,6 +70,7 @@ class Coordinator:
     def adopt(self, marks: m.Marks) -> None:
         self.marks, self._shared_marks = marks, copy.deepcopy(marks)
         self.roster.lost = marks.lost_agents
+        self.roster.size = max([self.roster.launched, *(agent + 1 for agent in marks.joined)])
         self._judge = Judge(marks, self.roster.neighbours)
         self._replays, self.retries = Replays(marks, self.clock), Retries(marks, self.clock)
         self._layouts = Layouts(marks)
@@ -243,6 +244,7 @@ class Coordinator:
         if not self.can_run_without({rank}):
             return f"the model cannot run without rank {rank}"
         self.marks.drained.add(rank)
+        self.marks.sick |= {rank} if cause else set()
         if is_slow:
             self.retries.schedule(rank, _TIMEOUTS_OUT_IF_SLOW * self.config.hang_timeout)
         self.log("drained", **self.roster.whereabouts([rank]), cause=cause)
@@ -273,6 +275,7 @@ class Coordinator:
         if roster.agent_of(rank) in self.marks.leaving:
             return f"rank {rank}'s node is leaving"
         self.marks.drained.discard(rank)
+        self.marks.sick.discard(rank)
         self.retries.call_off(rank)
         self._share_marks()
         if rank in roster.down - roster.returning:
@@ -280,6 +283,11 @@ class Coordinator:
         elif rank not in roster.down:  # its drain had not yet taken effect
             self.log("returned", ranks=[rank])
         return None
+
+    def locate_newcomers(self) -> None:
+        if self.topology and (joined := self.marks.joined):
+            self.topology = self.roster.with_newcomers(self.topology, joined, self.config)
+            self._layout_suits = None
 
     def can_run_without(self, ranks: set[int]) -> bool:
         return bool(
@@ -303,6 +311,8 @@ class Coordinator:
             roster.returning.remove(rank)
             roster.down.remove(rank)
             self._judge.rank_returned(rank)
+            if roster.agent_of(rank) in self.marks.joined and isinstance(self.state, Running):
+                self.locate_newcomers()  # it has now said which fabric it is in
             self.log("returned", ranks=[rank])
         self.warm_ups.forget([rank])
         if isinstance(self.state, Gathering):
@@ -436,15 +446,17 @@ class Coordinator:
             self._judge.step_counted(untried)
             ladder.step_counted(self.marks, iteration)
         # Every healthy rank reads this before its next snapshot, so all agree on where to pause.
-        has_paused, running.is_pausing = running.is_pausing, self._wants_another_layout()
+        are_buddies = self.marks.leaving.intersection(committed.buddies)
+        has_paused = running.is_pausing
+        running.is_pausing = bool(are_buddies) or self._wants_another_layout()
         commit = m.Commit(generation, iteration, committed.slot, running.is_pausing)
         commit.admits = not self.warm_ups.warming
         commit.snapshot_interval = interval = self._snapshot_interval
         commit.timed = running.inspection.stragglers.timed_after(iteration, interval)
         self._charge_stragglers(running, at_least=_SECONDS_WORTH_A_LINE)
         self.send(None, commit)
-        for agent in self.marks.leaving - self.roster.lost:
-            self.send(agent, m.Leave())
+        for agent in self.marks.leaving - self.roster.lost - are_buddies:
+            self.send(agent, m.Leave(agent in self.marks.released))
         if has_paused:
             self.interrupt(self.clock()).planned = True
 
@@ -567,6 +579,9 @@ class Coordinator:
             self.topology = self._layouts.with_chunks(topology)
             if notice := self._layouts.cost_of_a_loss(self.topology):
                 say(notice)
+            if refusal := self.config.splits_a_group(topology.world_size, topology.tp):
+                return self.fail(refusal, code=2)
+        self.locate_newcomers()
         layout = self._best_layout()
         is_whole = layout and layout.has_nominal_shape(self.topology)
         if (incident.has_culprit or verdict.blamed) and self.marks.dropped and not is_whole:
@@ -639,7 +654,7 @@ class Coordinator:
                 seq_length=ready.job.seq_length,
                 spares=topology.spares,
                 tp_sizes=layout.tp_sizes,
-                missing_ranks=self._missing,
+                missing_ranks=self._missed(),
                 gpus=[roster.gpus.get(rank) for rank in range(roster.world_size)],
             )
         commits.forget_unless_whole(roster.agent_of)
@@ -685,6 +700,10 @@ class Coordinator:
     def _unavailable(self) -> set[int]:
         marks = self.marks
         return self.roster.down | marks.drained | marks.dropped | marks.absent
+
+    def _missed(self) -> list[int]:
+        released = self.marks.released
+        return [rank for rank in self._missing if self.roster.agent_of(rank) not in released]
 
     def _best_layout(self) -> Layout | None:
         assert self.topology
@@ -785,7 +804,7 @@ class Coordinator:
             "reconfigured",
             iteration=iteration,
             tp_sizes=self._tp_sizes_in(iteration),
-            missing_ranks=self._missing,
+            missing_ranks=self._missed(),
             seconds=seconds,
             rung=rung,
             kept_ranks=kept_ranks,

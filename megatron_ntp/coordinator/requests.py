@@ -32,6 +32,7 @@ def obey(job: Coordinator, request: m.Drain | m.Restore) -> str | None:
         named = request.host or f"rank {', '.join(map(str, sorted(live)))}"
         return f"the model cannot run without {named}"
     else:
+        job.marks.sick.difference_update(ranks)
         refusals = [job.drain(rank) for rank in ranks]
         if request.host:
             job.keep_out(ranks)

@@ -12,11 +12,13 @@ import msgspec
 
 from megatron_ntp.config import NtpConfig
 from megatron_ntp.console import say
-from megatron_ntp.coordinator import requests, succession
+from megatron_ntp.coordinator import newcomers, requests, succession
 from megatron_ntp.coordinator.election import TICK_SECONDS, Election, Resignation
 from megatron_ntp.coordinator.machine import Coordinator
+from megatron_ntp.coordinator.replacements import Ask, Replacements
 from megatron_ntp.coordinator.roster import Roster
 from megatron_ntp.events.journal import Journal
+from megatron_ntp.loggers.relay import Relay
 from megatron_ntp.power.controller import PowerController
 from megatron_ntp.protocol import messages as m
 from megatron_ntp.protocol import token, wire
@@ -69,9 +71,12 @@ class CoordinatorServer:
         journal: Journal,
         own_port: int,
         command: dict[str, str],
+        loggers: Relay,
+        whole_command: m.Command | None = None,
+        ask_for_node: Ask | None = None,
     ) -> None:
         """`command` is this agent's, as a `Join` has it."""
-        self._command = command
+        self._command, self._whole_command, self.loggers = command, whole_command, loggers
         self._config, self._roster, self._journal = config, roster, journal
         self._election, self._lease, self._own_port = election, election.lease, own_port
         self._followers: dict[int, _Follower] = {}
@@ -81,6 +86,7 @@ class CoordinatorServer:
         self._announced = 0, b""
         self._torch_port = wire.free_port()
         self.coordinator = Coordinator(config, roster, journal.write, self._send)
+        self._replacements = Replacements(self.coordinator, ask_for_node) if ask_for_node else None
         self._power = PowerController(
             config.power_budget, roster.agent_of, journal.write, self._send
         )
@@ -88,6 +94,10 @@ class CoordinatorServer:
     @property
     def is_in_charge(self) -> bool:
         return not self._taking_over and self._election.is_held()
+
+    @property
+    def _own_agent(self) -> int | None:
+        return next((f.agent for f in self._followers.values() if f.seat == self._lease.own), None)
 
     async def serve(self) -> None:
         """Ends with a `Resignation`, or not at all."""
@@ -123,6 +133,8 @@ class CoordinatorServer:
         if self.is_in_charge:
             self.coordinator.tick()
             self._power.tick()
+            if self._replacements:
+                self._replacements.tick(self._own_agent)
             # While a large job's agents arrive, their pings fetch the list often enough.
             is_full = len(self._followers) == self._roster.size
             for follower in self._followers.values() if is_full else ():
@@ -145,6 +157,9 @@ class CoordinatorServer:
             say(f"the event log lacks its last {self._journal.waiting} lines")
 
     def _send(self, agent: int | None, message: m.Instruction) -> None:
+        self.loggers.follow(message)
+        if isinstance(message, m.Exit) and self._replacements:
+            self._replacements.withdraw_all()
         if isinstance(message, m.Commit | m.Begin | m.Exit):
             self._journal.flush(_LOG_SECONDS)
         if isinstance(message, m.Commit):
@@ -218,7 +233,10 @@ class CoordinatorServer:
                 f"the job runs another release of megatron-ntp: its protocol is version "
                 f"{m.VERSION}, and this one's is {version}"
             )
-        elif not isinstance(opening := wire.OPENING.decode(line), m.Join):
+        elif isinstance(opening := wire.OPENING.decode(line), m.Enquire):
+            if not (refusal := self._refuse_newcomer()) and self._whole_command:
+                return writer.write(wire.REPLY.encode(self._whole_command))
+        elif not isinstance(opening, m.Join):
             refusal = self._obey(opening)
         else:
             state = self._taking_over
@@ -230,25 +248,30 @@ class CoordinatorServer:
                 return await self._follow(self._admit(agent, opening, writer), reader)
         writer.write(wire.REPLY.encode(m.Answer(refusal)))
 
-    def _obey(self, request: m.Drain | m.Restore) -> str | None:
+    def _refuse_newcomer(self) -> str | None:
         if not self._config.enabled:
             return "the job runs without --enable-ntp"
-        if not self.is_in_charge:
-            return _CHANGING
-        if self.coordinator.has_ended:
-            return "the job has ended"
+        return "the job has ended" if self.coordinator.has_ended else None
+
+    def _obey(self, request: m.Drain | m.Restore) -> str | None:
+        if refusal := self._refuse_newcomer() or (not self.is_in_charge and _CHANGING):
+            return refusal
         return requests.obey(self.coordinator, request)
 
     def _number_for(self, join: m.Join) -> int:
         if join.agent is not None:
             return join.agent
+        if join.is_newcomer:
+            return newcomers.number_for(self.coordinator, join.address)
         roster = self._roster
         return min(set(range(roster.size)) - (roster.addresses.keys() - roster.lost), default=0)
 
     def _refuse(self, join: m.Join, agent: int) -> str | None:
-        size, ranks = self._roster.size, self._roster.ranks_per_agent
+        size, ranks = self._roster.launched, self._roster.ranks_per_agent
         if self.coordinator.has_ended:
             return "the job has ended"
+        if join.is_newcomer and (refusal := self._refuse_newcomer()):
+            return refusal
         if (join.agents, join.ranks_per_agent) != (size, ranks):
             return f"the job has --nnodes {size} and --nproc-per-node {ranks}"
         differing = sorted({part for part, _ in join.command.items() ^ self._command.items()})
@@ -264,19 +287,30 @@ class CoordinatorServer:
     def _admit(self, agent: int, join: m.Join, writer: asyncio.StreamWriter) -> _Follower:
         lease, members = self._lease, None
         follower = self._followers[agent] = _Follower(agent, _seat_of(join), writer, join.memory)
-        self._roster.addresses[agent] = join.address
+        marks = self.coordinator.marks
+        if join.is_newcomer:
+            newcomers.seat(self.coordinator, agent, join.address)
+        else:
+            self._roster.addresses[agent] = join.address
+        if not (join.is_newcomer or join.memory):
+            marks.allocation = join.address.allocation
         if not self._taking_over:
             is_own = lease.own is None and (agent, join.port) == (0, self._own_port)
             if self._config.enabled:
                 lease.admit(follower.seat, is_own)
             members, follower.revision = lease.announcement(), lease.revision
         torch_store = lease.term.address, self._torch_port
-        follower.send(
-            wire.REPLY.encode(m.Welcome(agent, members, torch_store, lease.term.launched))
-        )
+        welcome = m.Welcome(agent, members, torch_store, lease.term.launched)
+        welcome.first_local_rank = self._roster.addresses[agent].first_local_rank
+        welcome.is_guest = join.address.allocation != marks.allocation
+        follower.send(wire.REPLY.encode(welcome))
         self._pong(follower, None)
         for order in [] if self._taking_over else self.coordinator.admit(agent):
             follower.send(wire.COORDINATOR_TO_AGENT.encode(order))
+        if join.is_newcomer:
+            newcomers.announce(self.coordinator, agent)
+        if join.is_newcomer and self._replacements:
+            self._replacements.answer(agent, join.request)
         return follower
 
     def _pong(self, follower: _Follower, ping: m.Ping | None) -> None:
@@ -322,8 +356,10 @@ class CoordinatorServer:
         self._when_in_charge(follower, lose)
         await lost.wait()
 
-    def _handle(self, message: m.Report | m.PowerReport) -> None:
-        if not isinstance(message, m.PowerReport):
+    def _handle(self, message: m.Report | m.PowerReport | m.Logged) -> None:
+        if isinstance(message, m.Logged):
+            self.loggers.hear(message)
+        elif not isinstance(message, m.PowerReport):
             self.coordinator.handle(message)
         elif not self.coordinator.has_ended:  # the job's end stays the last line of its log
             self._power.hear(message.gpus)

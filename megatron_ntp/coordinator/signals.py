@@ -31,7 +31,9 @@ class Signals:
         fatal = next((each for each in self.heard.values() if not each.is_exit_signal), None)
         if job.has_ended or not self.heard or (self.is_ending and not fatal):
             return
-        if job.config.enabled and 2 * len(self.heard) <= roster.size - len(roster.lost):
+        if job.config.enabled and 2 * len((own := self._own_agents()) & self.heard.keys()) <= len(
+            own
+        ):
             if job.clock() <= self._deadline:
                 return
             self._deadline = math.inf
@@ -41,6 +43,14 @@ class Signals:
             job.fail(f"ended by {signal.Signals(fatal.number).name}", code=128 + fatal.number)
         else:
             self.save_and_exit()
+
+    def _own_agents(self) -> set[int]:
+        """Slurm signals one of its jobs at a time, and a node from the queue is in another."""
+        roster, marks = self._job.roster, self._job.marks
+        live = set(range(roster.size)) - roster.lost
+        known = marks.joined & roster.addresses.keys()
+        guests = {a for a in known if roster.addresses[a].allocation != marks.allocation}
+        return live - guests or live
 
     def save_and_exit(self) -> None:
         self.is_ending = True

@@ -44,7 +44,9 @@ def take_over(
 ) -> None:
     roster, commits, everyone = successor.roster, successor.commits, memories.values()
     successor.generation = max(memory.generation for memory in everyone)
-    successor.adopt(_latest_marks(everyone))
+    marks = _latest_marks(everyone)
+    marks.joined |= set(range(roster.launched, max(memories) + 1))
+    successor.adopt(marks)
     roster.lost.difference_update(memories)
     roster.down = {rank for agent in roster.lost for rank in roster.ranks_of(agent)}
     roster.down |= {rank for memory in everyone for rank in memory.down}
@@ -58,6 +60,7 @@ def take_over(
         successor.warm_ups.warming = set(successor.layout.degraded_ranks)  # for all it knows
         known = {agent: address for agent, address in enumerate(order.agents) if address}
         roster.addresses = known | roster.addresses
+        successor.locate_newcomers()
     # A snapshot is overwritten only after a later commit is seen, so the latest seen is whole.
     if mirrors := [memory.committed for memory in everyone if memory.committed]:
         commits.committed = max(mirrors, key=lambda mirror: (mirror.generation, mirror.iteration))

@@ -31,6 +31,7 @@ from megatron_ntp.health.error_reports import error_report
 from megatron_ntp.health.gpu_watch import GpuWatch
 from megatron_ntp.health.pauses import Pauses
 from megatron_ntp.health.storage_waits import StorageWaits
+from megatron_ntp.loggers.remote import RemoteLoggers
 from megatron_ntp.protocol.link import Link
 from megatron_ntp.protocol.messages import (
     Begin,
@@ -65,6 +66,7 @@ class Supervisor:
         self.config, self.link, self.drills, self._token = config, link, drills, token
         self.job_name = hashlib.sha256(token.encode()).hexdigest()[:8]
         """The same for all launches that have one log directory, and safe to show."""
+        self.loggers = RemoteLoggers(link)
         self._retained, self._learnt = RetainedState(), Learnt({})
         self._running: tuple[int, Halt] | None = None
         self._gpu_watch: GpuWatch | None = None

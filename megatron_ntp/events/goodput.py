@@ -108,7 +108,7 @@ class TimeLedger:
             self._layout(event)
         elif kind == "drained":
             self.missing_ranks.update(event["ranks"])
-        elif kind == "returned":  # as a spare, it changes no layout
+        elif kind in ("returned", "released"):  # which need not change the layout
             self.missing_ranks.difference_update(event["ranks"])
         elif kind in ("finished", "failed"):
             self.state = kind

@@ -28,6 +28,8 @@ class Standing:
     spares: int = 0
     absences: dict[int, Absence] = field(default_factory=dict)
     """By rank."""
+    requests: set[int] = field(default_factory=set)
+    """For nodes that have yet to come."""
     checkpoint: Save | None = None
     end: str | None = None
     """The `reason` for which it finished, or the `cause` of its failure."""
@@ -37,6 +39,7 @@ class Standing:
         if kind == "job_started":
             self.job_id, self.launched = event.get("job_id"), float(event.get("launched") or now)
             self.world_size, self.absences, self.end = int(event.get("world_size") or 0), {}, None
+            self.requests = set()
         elif kind == "configured":
             self.spares = int(event.get("spares") or 0)
         elif kind in ("fault", "drained", "dropped", "not_returned"):
@@ -46,12 +49,20 @@ class Standing:
                     self.absences[rank] = Absence(
                         now, kind, hosts.get(n), gpus.get(n), event.get("cause")
                     )
-        elif kind == "returned":
-            self.absences = {r: a for r, a in self.absences.items() if r not in event["ranks"]}
+        elif kind in ("returned", "joined", "released"):
+            self.world_size = int(event.get("world_size", self.world_size))
+            self.spares = int(event.get("spares", self.spares))
+            for rank in event["ranks"] if kind != "joined" else ():
+                self.absences.pop(rank, None)
+        elif kind == "node_requested":
+            self.requests.add(int(event["request"]))
+        elif kind == "request_closed":
+            self.requests.discard(int(event["request"]))
         elif kind == "checkpoint":
             self.checkpoint = Save(int(event["iteration"]), now)
         elif kind in ("finished", "failed"):
             self.end = event.get("reason") or event.get("cause")
+            self.requests = set()
 
     def _was_drained(self, rank: int) -> bool:
         return rank in self.absences and self.absences[rank].event == "drained"

@@ -518,11 +518,17 @@ SUPPORTED = [
     ),
     Supported(name="Packed fine-tuning data", flags="sft", degraded=Same(), tested=Tested.NOT_YET),
     Supported(
-        name="Weights & Biases, One Logger, Bridge's MLflow and Comet, and the progress log",
-        flags="wandb-* one-logger-* log-progress",
+        name="Weights & Biases, and the progress log",
+        flags="wandb-* log-progress",
+        degraded=Off({"wandb_project": None, "log_progress": False}),
+        tested=Tested.ON_CPU,
+    ),
+    Supported(
+        name="One Logger, and Bridge's MLflow and Comet",
+        flags="one-logger-*",
         degraded=Off(
-            dict.fromkeys(["wandb_project", "mlflow_experiment", "comet_project"])
-            | {"enable_one_logger": False, "log_progress": False, "save_config_filepath": None}
+            dict.fromkeys(["mlflow_experiment", "comet_project", "save_config_filepath"])
+            | {"enable_one_logger": False}
         ),
         tested=Tested.NOT_YET,
     ),

@@ -14,7 +14,7 @@ from megatron_ntp.layout.job import JobSpec
 from megatron_ntp.layout.mirror import Key, Mirror
 from megatron_ntp.layout.placement import Topology
 
-VERSION = 5
+VERSION = 6
 """Raise it with any change to this file that another release could misread."""
 
 
@@ -66,6 +66,9 @@ class AgentAddress(Struct, omit_defaults=True):
     """The nearest in Slurm's topology."""
     fast_address: str | None = None
     """On a faster network than `address`, which the mirror tries first."""
+    first_local_rank: int = 0
+    allocation: str | None = None
+    """The Slurm job in which it runs."""
 
 
 class Trouble(Struct):
@@ -169,6 +172,21 @@ class Marks(Struct):
     """When each rank was last among those whose wrong result a replay did not have."""
     attempts: int = 0
     """Interruptions since the last committed step that a bug could have caused."""
+    sick: set[int] = set()
+    """Those of `drained` that no operator has asked for."""
+    allocation: str | None = None
+    """The Slurm job of the launch."""
+    joined: set[int] = set()
+    """Agents whose numbers have been given to a newcomer."""
+    borrowed: set[int] = set()
+    """Those of them that have come at a request."""
+    released: set[int] = set()
+    """Agents that have been given back, and are not missed."""
+    machines: int = 0
+    """As launched."""
+    requests: list[int] = []
+    """For nodes that have yet to come, the oldest first."""
+    requests_made: int = 0
 
 
 class Step(Struct):
@@ -406,6 +424,18 @@ class Evaluated(Message):
     seconds: float
 
 
+type Logger = Literal["wandb", "tensorboard"]
+
+
+class Logged(Message):
+    """A call of a logger, which counts once this iteration does."""
+
+    generation: int
+    iteration: int
+    logger: Logger
+    call: str
+
+
 class Checked(Message):
     """A degraded team has agreed with a healthy one."""
 
@@ -589,7 +619,9 @@ class Retire(Message):
 
 
 class Leave(Message):
-    """The job goes on without this agent, which has had a signal."""
+    """The job goes on without this agent, which has had a signal or is given back."""
+
+    is_released: bool = False
 
 
 class Limits(Message):
@@ -658,6 +690,9 @@ class Join(Message):
     """Both are from an agent that has lost its coordinator."""
     command: dict[str, str] = {}
     """Digests of the script, and of each training flag's values."""
+    is_newcomer: bool = False
+    request: int | None = None
+    """The one that has brought it."""
 
 
 class Welcome(Message):
@@ -666,6 +701,31 @@ class Welcome(Message):
     """None until a successor has a lease."""
     torch_store: tuple[str, int]
     launched: float
+    first_local_rank: int = 0
+    is_guest: bool = False
+    """Whether it runs in another Slurm job than the launch."""
+
+
+class Enquire(Message):
+    """From a node that has nothing but the log directory."""
+
+    version: int
+
+
+class Command(Message):
+    """What the job's nodes run. Names and arguments are bytes, as they need not be UTF-8."""
+
+    nodes: int
+    ranks_per_node: int
+    master_address: str
+    respawn_after: float | None
+    replace_node: bytes
+    imports_once: bool
+    script: bytes
+    is_module: bool
+    arguments: list[bytes]
+    directory: bytes
+    environment: dict[str, bytes]
 
 
 class Drain(Message):
@@ -768,13 +828,13 @@ type PassedOn = Awake | Warm | StoreOpened | PairStore | MayPublish | ExitSignal
 type Announcement = Stop | HaltAt | TestLinks | Begin | Commit | Exit | PassedOn
 type Order = Announcement | Evict | Respawn | Retire | Leave | Remember
 
-type RankToAgent = RankReport | Hello | VisibleGpus | ExitsOn | DrillFired | Silent
+type RankToAgent = RankReport | Logged | Hello | VisibleGpus | ExitsOn | DrillFired | Silent
 type AgentToRank = Announcement | DumpStacks
-type AgentToCoordinator = Report | PowerReport | Ping
+type AgentToCoordinator = Report | PowerReport | Logged | Ping
 type Instruction = Order | Limits
 type CoordinatorToAgent = Instruction | Pong | Members | Dismissed
-type Opening = Join | Drain | Restore
-type Reply = Welcome | Answer
+type Opening = Join | Enquire | Drain | Restore
+type Reply = Welcome | Command | Answer
 type AgentToZygote = StartRank | StartMonitor
 type ZygoteToAgent = Forked | Reaped
 type AgentToGuardian = GuardGpu | Limits

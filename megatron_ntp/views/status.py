@@ -24,7 +24,8 @@ def _advice_for(absence: Absence, ranks: list[int], directory: str) -> str:
     host, listed = absence.host or "its host", ",".join(map(str, ranks))
     restore = f"megatron-ntp restore {shlex.quote(directory)} --rank {listed}"
     if absence.cause == LOST_NODE:
-        return f"Start `megatron-ntp run --rejoin` on {host}, or on a node in its place."
+        rejoin = f"megatron-ntp run --rejoin --ntp-log-dir {shlex.quote(directory)}"
+        return f"Start `{rejoin}` on {host}, or on a node in its place."
     if absence.event == "dropped":
         return f"Ranks {listed} are sound, but their smaller team could not run. Repair its GPU."
     return f"Once {host} is {'repaired' if absence.cause else 'ready'}: {restore}"
@@ -40,7 +41,9 @@ def _next_steps(log: RunLog, out: dict[int, Absence]) -> list[str]:
     alike: dict[Absence, list[int]] = defaultdict(list)
     for rank, absence in out.items():
         alike[absence._replace(since=0, gpu=None)].append(rank)
-    return [_advice_for(absence, ranks, directory) for absence, ranks in alike.items()]
+    waits = ["The job has asked for another node, and takes it in by itself."]
+    advice = [_advice_for(absence, ranks, directory) for absence, ranks in alike.items()]
+    return waits * bool(log.standing.requests) + advice
 
 
 def figures(log: RunLog, now: float) -> dict[str, Any]:
@@ -60,6 +63,7 @@ def figures(log: RunLog, now: float) -> dict[str, Any]:
         "checkpoint": standing.checkpoint and standing.checkpoint._asdict(),
         "spares": standing.spares,
         "spares_left": standing.spares_left(sum(ledger.tp_sizes), len(missing)),
+        "nodes_requested": len(standing.requests),
         "out": [{"rank": rank, **absence._asdict()} for rank, absence in out.items()],
         "next_steps": _next_steps(log, out),
     }
@@ -101,6 +105,7 @@ def facts(status: dict[str, Any], tp: int) -> Table:
         "TP degrees": _degrees(status["tp_sizes"], tp),
         "missing ranks": ", ".join(map(str, status["missing_ranks"])) or "none",
         "spares left": status["spares"] and f"{status['spares_left']} of {status['spares']} GPUs",
+        "nodes asked for": str(status["nodes_requested"] or ""),
         "goodput": f"{status['goodput']:.1%}",
     }
     return [row for row in rows.items() if row[1]]

@@ -53,7 +53,7 @@ def test_a_rank_that_wakes_adds_nothing_to_tensorboard(jobs, tmp_path):
     for process in job.processes(1)[1:]:
         process.resume()
     time.sleep(1)
-    assert len(before) == 2 and contents(tmp_path / "board") == before
+    assert len(before) == 1 and contents(tmp_path / "board") == before
 
 
 def test_a_node_that_wakes_after_the_end_exits(jobs, tmp_path):

@@ -230,8 +230,9 @@ def site(tmp_path_factory):
     """A folder that the wheel has been installed in."""
     tmp_path = tmp_path_factory.mktemp("wheel")
     source, site = tmp_path / "source", tmp_path / "site"
-    shutil.copytree(ROOT / "megatron_ntp", source / "megatron_ntp")
-    for name in ("README.md", "pyproject.toml", "setup.py"):
+    for name in ("megatron_ntp", "configs", "deploy", "scripts", "tests"):
+        shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("README.md", "pyproject.toml", "requirements.txt", "setup.py"):
         shutil.copy(ROOT / name, source)
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-build-isolation"]
     subprocess.run([*pip, "--no-index", "--target", site, source], check=True)
@@ -256,6 +257,33 @@ def test_a_bridge_job_survives_a_fault_under_the_wheel(site, tmp_path):
     env = os.environ | {"PYTHONPATH": str(site)}
     subprocess.run(command, cwd=tmp_path, env=env, check=True, timeout=300)
     assert last_step(tmp_path / "ntp-logs") == (4, [1, 2])
+
+
+def installed_files(site):
+    env = os.environ | {"PYTHONPATH": str(site)}
+    printed = subprocess.check_output([site / "bin/megatron-ntp", "files"], env=env, text=True)
+    assert printed.startswith(str(site))
+    return Path(printed.strip())
+
+
+def test_the_wheels_launch_scripts_need_no_checkout(site, tmp_path):
+    (srun := tmp_path / "srun").write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
+    srun.chmod(0o755)
+    env = os.environ | {"PYTHONPATH": str(site), "PATH": f"{tmp_path}:{site}/bin:/usr/bin:/bin"}
+    script = shutil.copy(installed_files(site) / "configs/tiny.sbatch", tmp_path)  # as Slurm does
+    words = subprocess.check_output(
+        ["bash", script, "run"], cwd=tmp_path, env=env, text=True
+    ).split()
+    command = words[words.index("--replace-node") + 1]
+    assert command.startswith(str(site)) and os.access(command, os.X_OK)
+
+
+@pytest.mark.slow
+def test_the_wheels_gpu_check_needs_no_checkout(site, tmp_path):
+    env = os.environ | {"PYTHONPATH": str(site), "PYTHON": sys.executable}
+    command = [ROOT / "scripts/as_on_gpu", installed_files(site) / "scripts/gpu_check.sh"]
+    subprocess.run([*command, "regrow", "measure"], cwd=tmp_path, env=env, check=True, timeout=400)
+    assert (tmp_path / "gpu-check/summary.txt").read_text().count(" passed ") == 2
 
 
 def test_a_wheel_installed_elsewhere_trains_through_a_fault(site, tmp_path):

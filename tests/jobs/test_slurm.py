@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+import offline_wandb
 from harness import Spec, assert_same_curve, blamed, column, layouts
 from jobs import MOCK_DATA, OVERLAPPED, TINY_GPT, Job, free_port
 
@@ -64,11 +65,13 @@ def waiting_sbatch(arguments):
     return ["bash", "-c", script, "sbatch", *arguments.split()]
 
 
-def sbatch(cluster, run_dir, flags, options=""):
+def sbatch(cluster, run_dir, flags, options="", env=None):
     options += f" --output={run_dir}/ntp/stderr --open-mode=append"
     command = f"{options} configs/tiny.sbatch {run_dir} {FLAGS} --train-iters 5000 {flags}"
     return Submitted(
-        run_dir / "ntp", waiting_sbatch(command), slurm_env(cluster) | {"RESPAWN_AFTER": "1"}
+        run_dir / "ntp",
+        waiting_sbatch(command),
+        slurm_env(cluster) | (env or {"RESPAWN_AFTER": "1"}),
     )
 
 
@@ -156,25 +159,51 @@ def test_a_killed_rank_a_killed_node_a_pre_emption_and_a_second_job(cluster, job
 
 
 @pytest.mark.slow
-def test_a_host_is_drained_and_restored_and_a_pre_empted_job_is_requeued(cluster, jobs, tmp_path):
+def test_an_operators_week(cluster, jobs, tmp_path):
     def slurm(command):
-        subprocess.run(command.split(), env=os.environ | slurm_env(cluster), check=True, cwd="/tmp")
+        env = os.environ | slurm_env(cluster)
+        return subprocess.check_output(command.split(), env=env, cwd="/tmp", text=True).split()
 
-    with sbatch(cluster, tmp_path, "", "--nodes=3") as job:
+    def trains_whole_after(event, count):
+        job.wait_until(lambda: len(job.events(event)) == count)
+        job.wait_for_step(job.wait_for_step() + 1, [2, 2])
+
+    flags = f"--global-batch-size 4 --ntp-hang-timeout 10 {offline_wandb.flags(tmp_path)}"
+    env = offline_wandb.environment(tmp_path) | {"RESPAWN_AFTER": "3600"}
+    with sbatch(cluster, tmp_path, flags, "--nodes=2", env) as job:
         job.wait_for_step(2)
-        for command, degrees in (("drain", [2, 0, 2]), ("restore", [2, 2, 2])):
-            job.command(command, "--host", "n2").check_returncode()
-            job.wait_for_step(tp_sizes=degrees)
         job_id = job.events("job_started")[0]["job_id"]
-        slurm("srun --partition=urgent --nodes=4 --exclusive true")
+        job.signal_rank(3)
+        trains_whole_after("released", 1)
+        job.wait_until(lambda: slurm(f"squeue --noheader --jobs={job_id} --format=%N") == ["n1"])
+
+        slurm(f"scancel --name=ntp-node-{job_id}-1")
+        trains_whole_after("returned", 4)
+        first, second = (hosts[0] for hosts in column(job, "hosts", "joined"))
+        assert "n2" not in (first, second)
+
+        slurm(f"scontrol update nodename={'n4' if second == 'n3' else 'n3'} state=drain reason=x")
+        job.command("drain", "--host", second).check_returncode()
+        job.wait_for_step(tp_sizes=[2, 0])
+        job.wait_until(lambda: slurm(f"squeue --noheader --name=ntp-node-{job_id}-3"))
+        job.command("restore", "--host", second).check_returncode()
+        trains_whole_after("request_closed", 3)
+        job.wait_until(lambda: not slurm("squeue --noheader --states=PENDING"))
+
+        slurm("srun --partition=urgent --nodelist=n1 --exclusive true")
         slurm(f"scontrol update job={job_id} starttime=now")  # a requeued job waits two minutes
         (saved,) = column(job, "iteration", "checkpoint")
         job.wait_for_step(saved + 2)
         slurm(f"scancel --signal=TERM {job_id}")  # which is no pre-emption
         job.finish()
-    assert column(job, "job_id", "job_started") == [job_id, job_id] and not blamed(job)
+        assert not slurm("squeue --noheader")
+    assert column(job, "job_id", "job_started") == [job_id, job_id]
+    assert column(job, "world_size", "job_started") == [4, 4] and blamed(job)[0] == 3
     assert column(job, "reason", "finished") == ["signal", "signal"]
-    assert_same_curve(job, jobs.stock(SPEC.until(column(job, "iteration")[-1])))
+    steps = column(job, "iteration")
+    assert_same_curve(job, jobs.stock(SPEC.but("--global-batch-size 4", dp=2).until(steps[-1])))
+    logged = [[step for step, _ in offline_wandb.losses(r)] for r in offline_wandb.runs(tmp_path)]
+    assert logged == [steps[:saved], steps[saved:]]
 
 
 def test_one_task_for_each_gpu_and_the_warning_about_srun(cluster, tmp_path):

@@ -13,6 +13,7 @@ from megatron_ntp.coordinator.listener import Listener
 from megatron_ntp.coordinator.roster import Roster
 from megatron_ntp.coordinator.server import CoordinatorServer
 from megatron_ntp.events.journal import Journal
+from megatron_ntp.loggers.relay import Relay
 from megatron_ntp.protocol import messages as m
 from megatron_ntp.protocol import token, wire
 
@@ -29,7 +30,7 @@ async def serving(directory):
     config, journal = NtpConfig(enabled=True), Journal(directory)
     election = Election(Lease(term, config.hang_timeout), directory, "secret", config.hang_timeout)
     election.probe = lambda seat: None  # these agents have no port
-    server = CoordinatorServer(config, Roster(2, 1), election, journal, own_port=1, command={})
+    server = CoordinatorServer(config, Roster(2, 1), election, journal, 1, {}, Relay(directory, 0))
     await (port := Listener(listener, "secret", patience=1)).open()
     port.lead_to(server.greet)
     task = asyncio.create_task(server.serve())

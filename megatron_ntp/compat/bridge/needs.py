@@ -20,6 +20,7 @@ PATCHES: patches.Table = {
         "build_tokenizer": "",
         "finalize_model_grads": "model num_tokens",
         "set_jit_fusion_options": "",
+        "append_to_progress_log": "",
     },
     f"{TRAINING}.optim": {"get_megatron_optimizer": "config"},
     f"{TRAINING}.initialize": {"_initialize_tp_communicators": ""},
@@ -34,6 +35,7 @@ PATCHES: patches.Table = {
         "checkpoint_and_decide_exit": "state",
         "save_checkpoint_and_time": "state",
         "destroy_global_state": "",
+        "get_world_size_safe": "",
     },
     f"{TRAINING}.eval": {"evaluate": "", "get_forward_backward_func": ""},
     f"{TRAINING}.checkpointing": {
@@ -77,8 +79,8 @@ NAMES = {
     f"{TRAINING}.initialize": "_set_random_seed destroy_global_state",
     f"{TRAINING}.state": "get_rank_safe",
     f"{TRAINING}.state:GlobalState": (
-        "_async_calls_queue _comet_logger _mlflow_logger _signal_handler _tensorboard_logger "
-        "_wandb_logger reset_for_restart start_time timers train_state"
+        "_async_calls_queue _comet_logger _mlflow_logger _signal_handler "
+        "reset_for_restart start_time timers train_state"
     ),
     f"{TRAINING}.train": "prepare_forward_step_func",
 }

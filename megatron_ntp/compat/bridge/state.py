@@ -2,10 +2,11 @@
 
 import inspect
 from argparse import Namespace
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from types import SimpleNamespace
 from typing import Any
+from unittest.mock import patch
 
 import torch.distributed as dist
 from megatron.core import num_microbatches_calculator as calculator
@@ -65,8 +66,10 @@ class BridgeState:
 
     def leave(self) -> None:
         bridge = self._bridge
-        self.close_writers()
-        bridge._tensorboard_logger = None  # or Bridge would close it again
+        for name, close in _CLOSERS.items():
+            if logger := getattr(bridge, name):
+                getattr(logger, close)()
+            setattr(bridge, name, None)
         training("initialize").destroy_global_state()
         # Without its handler, the exit signal would kill a rank that is between two generations.
         handler, bridge._signal_handler = bridge._signal_handler, None
@@ -159,13 +162,6 @@ class BridgeState:
     def writers(self) -> tuple[Any, Any]:
         return self._bridge.tensorboard_logger, self._bridge.wandb_logger
 
-    def close_writers(self) -> None:
-        bridge = self._bridge
-        for name, close in _CLOSERS.items():
-            if writer := getattr(bridge, name):
-                getattr(writer, close)()
-            setattr(bridge, name, False)  # which, unlike None, Bridge does not open again
-
     # Saves.
 
     def tracker_in(self, directory: str) -> str:
@@ -194,23 +190,12 @@ class BridgeState:
             async_saves.drop_results()
 
 
-_CLOSERS = {
-    "_tensorboard_logger": "close",
-    "_wandb_logger": "finish",
-    "_mlflow_logger": "end_run",
-    "_comet_logger": "end",
-}
+_CLOSERS = {"_mlflow_logger": "end_run", "_comet_logger": "end"}
 
 
-@contextmanager
-def save_worker_on(gpu: int) -> Iterator[None]:
+def save_worker_on(gpu: int) -> AbstractContextManager[Any]:
     """Bridge gives its checkpoint worker the rank's number, which that takes for its device."""
-    module = training("state")
-    stock, module.get_rank_safe = module.get_rank_safe, lambda: gpu
-    try:
-        yield
-    finally:
-        module.get_rank_safe = stock
+    return patch.object(training("state"), "get_rank_safe", lambda: gpu)
 
 
 def without_imported_weights(cfg: Any) -> None:

@@ -202,17 +202,9 @@ def has_pending_save() -> bool:
     return bool(get_args().async_save) and not async_utils.is_empty_async_queue()
 
 
-def close_writers() -> None:
-    if writer := global_vars.get_tensorboard_writer():
-        writer.close()
-    if wandb := global_vars.get_wandb_writer():
-        wandb.finish()
-    global_vars._GLOBAL_TENSORBOARD_WRITER = global_vars._GLOBAL_WANDB_WRITER = None
-
-
 def leave() -> None:
     """With the parts that Megatron's own clean-up misses."""
-    close_writers()
+    global_vars._GLOBAL_TENSORBOARD_WRITER = global_vars._GLOBAL_WANDB_WRITER = None
     training.destroy_global_state()
     destroy_moe_metrics_tracker()
     if (lengths := packed_lengths()) is not None:

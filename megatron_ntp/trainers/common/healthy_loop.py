@@ -39,6 +39,7 @@ class HealthyLoop(TrainerLoop):
         self._make_up_steps = MakeUpSteps(launch)
         if not self.is_nominal:
             self._fall_back()
+        launch.supervisor.loggers.open(generation.number, launch.state.iteration)
         launch.state.enter(self.args, self.cfg)
         if dist.get_rank() == 0:
             checkpoints.fence(launch, self._author)
@@ -107,7 +108,6 @@ class HealthyLoop(TrainerLoop):
             wandb.log(scalars, iteration)
 
     def silence(self) -> None:
-        self.launch.state.close_writers()
         sys.stdout = io.StringIO()
 
     # The log.
@@ -139,6 +139,19 @@ class HealthyLoop(TrainerLoop):
             return stock(*args, **kwargs)
         finally:
             self.args.world_size = own
+
+    @handles("safe_get_world_size")
+    def count_gpus_for_progress_log(self, stock: Callable[[], int]) -> int:
+        return self.generation.topology.nominal_size
+
+    @handles("get_start_time_from_progress_log")
+    def find_start(self, stock: Callable[..., Any], directory: str, world_size: int) -> Any:
+        return stock(directory, self.generation.topology.nominal_size)
+
+    @handles("append_to_progress_log")
+    def log_one_start(self, stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        if not ("Starting job" in args and (self.generation.resume or self.generation.has_trained)):
+            stock(*args, **kwargs)
 
     # Saves.
 
