@@ -4,14 +4,14 @@ PYTHON := .venv/bin/python
 
 setup: .venv/installed
 
-.venv/installed: requirements.txt pyproject.toml scripts/setup_venv.sh
+.venv/installed: requirements.txt tests/jobs/requirements-wandb.txt pyproject.toml scripts/setup_venv.sh
 	scripts/setup_venv.sh
 	touch $@
 
 # A second PyTorch, of 5 GB, which only the longer tests need.
 setup-tests: .venv/other/torch-newest/installed
 
-.venv/other/torch-newest/installed: requirements-newest-torch.txt tests/jobs/requirements-wandb.txt | setup
+.venv/other/torch-newest/installed: requirements-newest-torch.txt | setup
 	scripts/setup_venv.sh newest-torch
 	touch $@
 

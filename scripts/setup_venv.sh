@@ -39,8 +39,6 @@ if [ "${1:-}" = newest-torch ]; then
   # The Python of the two packages that the stand-ins for Mamba and the delta-net are compared with.
   MAMBA_FORCE_BUILD=TRUE MAMBA_SKIP_CUDA_BUILD=TRUE \
     other mixers --no-compile --no-build-isolation mamba-ssm==2.3.1 fla-core==0.5.2
-  # Apart, since Megatron imports it in every process that can.
-  other wandb -r tests/jobs/requirements-wandb.txt
   exit
 fi
 
@@ -49,6 +47,8 @@ install --no-deps --editable .
 
 other megatron-0.19 megatron-core==0.19.2
 other megatron-0.20 megatron-core==0.20.1
+# Apart, since Megatron imports it in every process that can.
+other wandb -r tests/jobs/requirements-wandb.txt
 # NVRx 0.7.1 is built for glibc 2.39; the parts that Megatron and NTP use are pure Python, so any
 # glibc will do here.
 other nvrx-0.7 --only-binary=:all: --platform "manylinux_2_39_$(uname -m)" nvidia-resiliency-ext==0.7.1

@@ -10,7 +10,7 @@ from msgspec.structs import asdict
 
 from megatron_ntp.config import NtpConfig
 from megatron_ntp.console import say
-from megatron_ntp.coordinator import ladder, nodes
+from megatron_ntp.coordinator import ladder, newcomers, nodes
 from megatron_ntp.coordinator.blame import Incident, Judge, Verdict, is_widespread
 from megatron_ntp.coordinator.commits import Commits
 from megatron_ntp.coordinator.halts import Halts
@@ -705,16 +705,16 @@ class Coordinator:
         released = self.marks.released
         return [rank for rank in self._missing if self.roster.agent_of(rank) not in released]
 
-    def _best_layout(self) -> Layout | None:
+    def _best_layout(self, without: Iterable[int] = ()) -> Layout | None:
         assert self.topology
-        layout = self._layouts.best(self.topology, self._unavailable(), self.layout)
+        layout = self._layouts.best(self.topology, self._unavailable().union(without), self.layout)
         return layout and self.warm_ups.arrange(layout, self.topology)
 
     def _wants_another_layout(self) -> bool:
-        unavailable = self._unavailable()
+        unavailable = self._unavailable() | newcomers.waiting_for_neighbours(self)
         if self.topology is None or unavailable == self._layout_suits:
             return False
-        if self._best_layout() != self.layout:
+        if self._best_layout(unavailable) != self.layout:
             return True
         self._layout_suits = unavailable
         return False

@@ -12,6 +12,7 @@ from torch.distributed.checkpoint import CheckpointException
 from megatron_ntp import device
 from megatron_ntp.compat import patches
 from megatron_ntp.compat.comm.abort import Aborter
+from megatron_ntp.compat.remote_loggers import RemoteLoggers
 from megatron_ntp.config import NtpConfig
 from megatron_ntp.console import say
 from megatron_ntp.engine.degraded import DegradedRole
@@ -31,7 +32,6 @@ from megatron_ntp.health.error_reports import error_report
 from megatron_ntp.health.gpu_watch import GpuWatch
 from megatron_ntp.health.pauses import Pauses
 from megatron_ntp.health.storage_waits import StorageWaits
-from megatron_ntp.loggers.remote import RemoteLoggers
 from megatron_ntp.protocol.link import Link
 from megatron_ntp.protocol.messages import (
     Begin,

@@ -137,4 +137,8 @@ if __name__ == "__main__":
     # Slurm signals every process of a job, which then has its last steps to log.
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)
-    write(sys.argv[1], int(sys.argv[2]), Path(sys.argv[3]), int(sys.argv[4]))
+    try:
+        write(sys.argv[1], int(sys.argv[2]), Path(sys.argv[3]), int(sys.argv[4]))
+    except Exception as error:
+        say(f"{sys.argv[1]}'s writer has stopped: {type(error).__name__}: {error}")
+        os._exit(1)

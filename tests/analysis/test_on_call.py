@@ -3,6 +3,7 @@
 import gzip
 import json
 import os
+import re
 
 from event_samples import LAUNCH, event, launch, step
 
@@ -36,7 +37,9 @@ def test_status_tells_a_stop_from_the_end_and_a_lost_node_from_a_gpu(cli, write_
     def after(last):
         return cli("status", write_log([*start(0, "aaaabbbb"), last]))
 
-    assert "--rejoin` on b" in after(fault(6, 5, "b", "its node was lost"))
+    assert re.search(
+        "--rejoin --ntp-log-dir .*` on b", after(fault(6, 5, "b", "its node was lost"))
+    )
     assert "Launch it again" in after(event("finished", 6, iteration=1, reason="signal"))
     assert "again" not in after(event("finished", 6, iteration=1, reason="complete"))
     assert "out of memory" in after(event("failed", 6, cause="out of memory"))

@@ -35,7 +35,9 @@ def environment(home):
 
 
 def flags(directory):
-    return f"--wandb-project ntp --wandb-exp-name test --wandb-save-dir {directory}"
+    """Megatron gives W&B the loss only beside TensorBoard."""
+    board = f"--tensorboard-dir {directory}/board"
+    return f"--wandb-project ntp --wandb-exp-name test --wandb-save-dir {directory} {board}"
 
 
 def runs(directory):

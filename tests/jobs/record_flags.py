@@ -15,8 +15,8 @@ import pytest
 # Those that take a job through a fault.
 _TOPICS = (
     "architectures assignment carried_state checkpoints cuda_graphs experts faults features "
-    "hybrids long_context no_harm operators_flags optimizers pairs speed_flags transformer_engine "
-    "wrong_and_slow"
+    "hybrids loggers long_context no_harm operators_flags optimizers pairs speed_flags "
+    "transformer_engine wrong_and_slow"
 )
 
 
@@ -51,7 +51,16 @@ if __name__ == "__main__":
     output, recorder = Path(sys.argv[1]), Recorder()
     files = [str(Path(__file__).with_name(f"test_{topic}.py")) for topic in _TOPICS.split()]
     # The test of a full disk would first mount one.
-    options = ["-q", "--tb=line", "-m", "", "-k", "not full_disk", "-p", "no:cacheprovider"]
+    options = [
+        "-q",
+        "--tb=line",
+        "-m",
+        "",
+        "-k",
+        "not full_disk and not bridge",
+        "-p",
+        "no:cacheprovider",
+    ]
     status = pytest.main([*files, *options, f"--basetemp={output}.tmp"], plugins=[recorder])
     output.write_text(json.dumps(recorder.jobs))
     # A test that looks at a stock job first fails on the mock, and so adds no flags.

@@ -32,8 +32,9 @@ def test_through_the_loss_of_the_rank_that_logs_and_of_the_coordinator(jobs, tmp
     )
     if release:
         env["PYTHONPATH"] = f"{other_release(release)['PYTHONPATH']}:{env['PYTHONPATH']}"
-    flags = f"{offline_wandb.flags(tmp_path)} --tensorboard-dir {tmp_path}/board {QUICK}"
+    flags = f"{offline_wandb.flags(tmp_path)} {QUICK}"
     flags += f" --log-progress --save {tmp_path}/saved --save-interval 1000"
+    flags += "" if release else " --wandb-entity team --wandb-run-id chosen"
     flags += " --log-timers-to-tensorboard --ntp-inject-fault 2@3"
     job = jobs.start(
         spec, flags, nodes=3, launch="--respawn-after 0", env=env, probe={"pace": 0.05}

@@ -100,6 +100,19 @@ def test_a_damaged_machine_is_replaced_and_given_back(site):
     assert site.last_begin.topology.spares == 4, "a lost node's numbers are used again"
 
 
+def test_a_newcomer_whose_ranks_are_ready_one_by_one_costs_one_stall():
+    site = Site()
+    site.kill(5)
+    site.run()
+    generation, ranks = site.coordinator.generation, []
+    site.start = ranks.extend
+    site.arrive("new")
+    for rank in ranks:
+        Site.start(site, [rank])
+        site.run(2, seconds=1)
+    assert site.groups() == ["n0", "n2", "new"] and site.coordinator.generation == generation + 1
+
+
 def test_a_request_outlasts_a_failed_return_and_ends_with_a_good_one(site):
     site.kill(5)
     site.run()
