@@ -16,6 +16,7 @@ RANGES = {
     "flash_efficiency": (0.25, 0.4),
     "FP8_EFFICIENCY": (0.75, 1.0),
     "USERBUFFERS_COST": (0.1, 0.6),
+    "EXPERT_OVERLAP_COST": (0.1, 0.6),
     "LAUNCH_SECONDS": (0.5e-3, 3e-3),
     "EXPERT_SECONDS": (0.0, 4e-4),
     "GRAPHED_SHARE": (0.1, 0.9),

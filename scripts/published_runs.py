@@ -14,6 +14,7 @@ class Run(NamedTuple):
     name: str
     published_seconds: float
     estimate: LossEstimate
+    gpu: str = "a100"
 
     @property
     def error(self) -> float:
@@ -198,6 +199,7 @@ Llama3-405B h100 1024 8 8 8 2 1 512 1 8192   315
 """
 # Megatron-Bridge at 067f987df0: docs/performance-summary-archive.md. Each layout without FSDP or
 # dropped tokens has its last figure up to release 26.04.01, after which whole steps are graphed.
+# Mixtures on B200 are only those of that release.
 # Options are those of its perf_recipes at that commit; the tables do not give them.
 BRIDGE_DENSE = """
 Llama3-70B  h100    64 4  8 5 1 1  256 1 8192  1664
@@ -223,6 +225,10 @@ Qwen3-30B   h100    16 1 2 12 1  8 1024 1 4096  9058 fp8 flex graphs
 Qwen3-30B   h100    16 1 1  1 1 16 1024 1 4096  8960 fp8 flex graphs
 Qwen3-30B   gb200    8 1 1  1 1  8  512 4 4096 26112 fp8 flex graphs
 DeepSeek-V3 h100  1024 2 8  4 1 64 8192 1 4096  1297 fp8 flex overlap mtp redo-mla lean-adam
+Qwen3-30B   b200     8 1 1  1 1  8  512 4 4096 27136 fp8 flex graphs
+Qwen3-235B  b200   256 1 8  1 1  8 8192 1 4096  3776 fp8
+gpt-oss-120B b200   64 1 1  1 1  8 1280 4 4096 13568 redo-act
+DeepSeek-V3 b200   256 1 8  2 1 32 4096 1 4096  3328 fp8 flex overlap mtp redo-mla lean-adam
 DeepSeek-V3 gb200  256 1 4  4 1 64 4096 1 4096  3139 flex graphs redo-mla lean-adam
 DeepSeek-V3 gb200  256 1 8  4 1 32 4096 1 4096  4018 fp8 flex graphs redo-mla lean-adam
 DeepSeek-V3 gb200  256 1 4  4 1 64 4096 1 4096  4256 fp8 flex graphs mtp redo-mla lean-adam
@@ -279,7 +285,7 @@ def megatron_h100() -> Iterator[Run]:
                     continue  # The batch does not divide this way.
         fitting = [e for e in estimates if e.gpu_memory_bytes <= e.gpu_capacity_bytes]
         best = min(fitting, key=lambda estimate: estimate.step_seconds)
-        yield Run(name, batch * 4096 * per_token / (gpus * tflops * 1e12), best)
+        yield Run(name, batch * 4096 * per_token / (gpus * tflops * 1e12), best, "h100")
 
 
 def _table(rows: str, *shared: str) -> Iterator[Run]:
@@ -302,7 +308,7 @@ def _table(rows: str, *shared: str) -> Iterator[Run]:
         flags |= {"seq_length": sequence, "tp_comm_overlap": ep == 1}
         seconds = float(speed[:-1]) if "s" in speed else batch * sequence / gpus / int(speed)
         title = " ".join([name, f"on {gpus} {gpu}", *options])
-        yield Run(title, seconds, estimate_loss(flags, gpus, gpu))
+        yield Run(title, seconds, estimate_loss(flags, gpus, gpu), gpu)
 
 
 # The constants of hardware.yaml and kernels.py were chosen to match these, which cannot judge them.
@@ -320,13 +326,15 @@ HELD_OUT_DENSE = {
     "Megatron-LM's Llama 3": partial(_table, MEGATRON_LLAMA, "fp8", "bf16-grads"),
     "Megatron-Bridge, Llama 3": partial(_table, BRIDGE_DENSE, "fp8", "bf16-grads"),
 }
-HELD_OUT_MIXTURES = {
-    "Megatron-Bridge, Qwen3 30B and DeepSeek": partial(_table, BRIDGE_HELD_OUT, "bf16-grads")
-}
+HELD_OUT_MIXTURES = {"Megatron-Bridge, mixtures": partial(_table, BRIDGE_HELD_OUT, "bf16-grads")}
 
 
 def runs(*groups: dict[str, Any]) -> list[Run]:
     return [run for group in groups for source in group.values() for run in source()]
+
+
+def held_out_on_h100_and_b200() -> list[Run]:
+    return [run for run in runs(HELD_OUT_DENSE, HELD_OUT_MIXTURES) if run.gpu in ("h100", "b200")]
 
 
 def mean_error(some: list[Run]) -> float:

@@ -10,6 +10,7 @@ from published_runs import (
     KORTHIKANTI,
     MODELS,
     SELECTIVE,
+    held_out_on_h100_and_b200,
     korthikanti_estimate,
     mean_error,
     runs,
@@ -27,6 +28,8 @@ def main() -> None:
                 seconds = f"{run.published_seconds:9.2f} {run.estimate.step_seconds:7.2f}"
                 size = run.estimate.gpu_memory_bytes / 2**30
                 print(f"{seconds} {run.error:+7.1%} {size:6.1f}  {run.name}")
+    some = held_out_on_h100_and_b200()
+    print(f"\n== all {len(some)} held out on H100 and B200: mean error {mean_error(some):.1%}")
     print(f"\n{'parameters, billions':22} published   model")
     for name, billions in BILLIONS.items():
         flags = MODELS[name] | {"seq_length": 4096}

@@ -1,13 +1,11 @@
 """`megatron-ntp files`: where the launch scripts and the GPU check are."""
 
-from pathlib import Path
-
 from megatron_ntp.config import Parser
+from megatron_ntp.shipped import FILES
 
 
 def main(argv: list[str]) -> int:
     description = "Print the directory that has configs/, deploy/ and scripts/gpu_check.sh."
     Parser(prog="megatron-ntp files", description=description).parse_args(argv)
-    package = Path(__file__).parents[1]
-    print(package / "files" if (package / "files").is_dir() else package.parent)
+    print(FILES)
     return 0

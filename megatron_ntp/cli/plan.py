@@ -4,6 +4,7 @@ import argparse
 import json
 import shlex
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -83,8 +84,20 @@ def _goal(config: Config, space: Space, args: argparse.Namespace) -> _Goal:
     return _Goal(tokens or None, rate, args.max_latency_ms)
 
 
+def _more_spares(space: Space, best: Candidate, goal: _Goal) -> Iterator[Candidate]:
+    """As many GPUs as failures cost the best plan so far. More could not pay for themselves."""
+    size, lost = best.job.world_size, 1 - best.goodput * (1 + best.config.recovery.ntp_overhead)
+    for spares in space.spare_counts(size, best.job.spares / size + lost):
+        if spares > best.job.spares:
+            yield from filter(goal.allows, space.candidates(size, spares))
+
+
 def _candidates(space: Space, world_size: int, goal: _Goal, path: Path) -> list[Candidate]:
     candidates = list(space.candidates(world_size))
+    for spares in space.spare_counts(world_size, search.MOST_SPARE):
+        if any(plan.fits for plan in candidates):
+            break
+        candidates += space.candidates(world_size, spares)
     if not candidates:
         nearest = sorted(sorted(space.world_sizes(), key=lambda size: abs(size - world_size))[:3])
         raise UserError(
@@ -140,6 +153,8 @@ def _describe(plan: Candidate, goal: _Goal) -> dict[str, Any]:
         "cp": job.cp,
         "ep": job.spec.ep,
         "expert_tp": job.spec.expert_tp if job.model.experts else None,
+        "dispatcher": job.dispatcher if job.model.experts else None,
+        "spares": job.spares,
         "micro_batch": job.micro_batch,
         "sequence_parallel": job.sequence_parallel,
         "recompute": job.recompute or "none",
@@ -159,6 +174,8 @@ def _notes(best: Candidate) -> list[str]:
     warning, flags = fatal_loss_warning(best.cost), best.config.flags
     notes = [f"A warning on the first plan. {warning}"] if warning else []
     notes += [f"NTP refuses {flag}: {reason}." for flag, reason in refused(flags).items()]
+    if backend := best.job.dispatcher == "flex" and flags.get("moe-flex-dispatcher-backend"):
+        notes.append(f"The first plan needs {backend} installed; --keep dispatcher leaves it out.")
     lacking = [what for what, names in _NOT_PLANNED.items() if flags.keys().isdisjoint(names)]
     return notes + best.config.notes() + [f"Add your own {', '.join(lacking)}."] * bool(lacking)
 
@@ -168,7 +185,9 @@ def _terminal(result: dict[str, Any]) -> str:
     if any(plan["cp"] > 1 for plan in result["plans"]):
         sizes["cp"] = "CP"
     if result["plans"][0]["expert_tp"]:
-        sizes |= {"ep": "EP", "expert_tp": "ETP"}
+        sizes |= {"ep": "EP", "expert_tp": "ETP", "dispatcher": "dispatcher"}
+    if any(plan["spares"] for plan in result["plans"]):
+        sizes["spares"] = "spares"
     headings = (*sizes.values(), "micro", "SP", "recompute", "step", "GiB", "goodput")
     rows = [
         (
@@ -211,6 +230,7 @@ def main(argv: list[str]) -> int:
     world_size = config.world_size or _fewest_gpus(space, config, goal, ranking)
     candidates = _candidates(space, world_size, goal, config.path)
     ranked = ranking.best(candidates, count)
+    ranked = ranking.best(_more_spares(space, ranked[0], goal), count, ranked)
     if args.trial:
         ranked = run_trials(ranked, args.trial, args.launcher)
 

@@ -37,7 +37,7 @@ from megatron_ntp.views import simulation as simulation_views
 
 _USUAL_SHARE_DOWN = 0.002
 _RANKS_PLACED_IN_A_FAULTS_TIME = 130
-_FAULTS_WANTED = 6_000  # Over all runs. A large cluster varies little from run to run.
+_FAULTS_WANTED = 4_000  # Over all runs. A large cluster varies little from run to run.
 _MOST_RUNS = 1000
 
 
@@ -103,22 +103,24 @@ def _replay(
 ) -> tuple[list[History], dict[str, Any]]:
     servers = scenario.job.world_size / failures.gpus_per_server
     faults = len(trace.faults) * servers / (failures.trace_servers or trace.servers)
-    runs = _runs(args.runs, 3 * faults, scenario.job)
+    runs = _runs(args.runs, faults, scenario.job)
 
-    def histories(failures: Failures) -> list[History]:
+    def histories(failures: Failures, runs: int) -> list[History]:
         rng = np.random.default_rng(args.seed)
         return [
             simulator.trace_history(scenario, failures, trace, rng)
             for _ in with_progress(range(runs), "runs")
         ]
 
+    every, first = histories(failures, runs), max(1, runs // 4)
+    single = {fault.kind: 1 for fault in trace.faults}
     cases = {
-        "one GPU": histories(replace(failures, gpus_lost={f.kind: 1 for f in trace.faults})),
-        "by class": histories(failures),
-        "its server": histories(replace(failures, gpus_lost={})),
+        "one GPU": histories(replace(failures, gpus_lost=single), first),
+        "by class": every[:first],
+        "its server": histories(replace(failures, gpus_lost={}), first),
     }
     sensitivity = {case: simulator.goodputs(scenario, runs, names) for case, runs in cases.items()}
-    return cases["by class"], {"trace": trace.summary(), "sensitivity": sensitivity}
+    return every, {"trace": trace.summary(), "sensitivity": sensitivity}
 
 
 def _draw(
@@ -157,7 +159,9 @@ def _notes(scenario: Scenario, failures: Failures, trace: Trace | None) -> list[
         f"checkpoint {recovery.checkpoint_seconds:.3g} s.",
         f"An asynchronous save stalls for {scenario.save_seconds(True):.3g} s. Recovery in place "
         f"makes every step {scenario.idle_slowdown - 1:.1%} longer.",
-        f"A spare has {scenario.spare_gpus} GPUs.",
+        f"A spare has {scenario.spare_gpus} GPUs. The queue gives nodes after "
+        f"{recovery.queue_hours:g} h: to a job without NTP that is short of them, and under "
+        "ntp-from-queue. recovery.queue-hours changes that.",
         f"ntp-boost assumes that a GPU may draw {recovery.max_gpu_power:g}x its normal limit, "
         f"and a group {recovery.max_group_power:g}x.",
     ]

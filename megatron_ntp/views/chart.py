@@ -10,7 +10,7 @@ import numpy as np
 type Point = tuple[float, float]
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
-COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#7a5195")
+COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#7a5195", "#666666")
 _WIDTH, _LEFT, _RIGHT, _TOP, _BOTTOM = 900, 130, 24, 14, 44
 _POINTS = 800
 

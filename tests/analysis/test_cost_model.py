@@ -21,11 +21,12 @@ def test_step_times_of_runs_that_the_model_was_not_fitted_to():
         assert published.mean_error(list(source())) < 0.10
     assert max(abs(run.error) for run in published.runs(published.HELD_OUT_DENSE)) < 0.15
     assert published.mean_error(published.runs(published.HELD_OUT_MIXTURES)) < 0.20
+    assert published.mean_error(published.held_out_on_h100_and_b200()) < 0.10
 
 
 def test_every_published_run_fits_its_gpus():
     groups = published.FITTED, published.HELD_OUT_DENSE, published.HELD_OUT_MIXTURES
-    for name, _, estimate in published.runs(*groups):
+    for name, _, estimate, _ in published.runs(*groups):
         assert estimate.gpu_memory_bytes <= estimate.gpu_capacity_bytes, name
 
 

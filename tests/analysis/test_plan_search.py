@@ -86,6 +86,52 @@ def test_layers_that_do_not_divide_are_split_unevenly(cli, configs):
     assert "--decoder-last-pipeline-num-layers" in flags
 
 
+def test_nodes_that_no_layout_fills_are_spares(cli, configs):
+    command = "plan", configs / "llama3-70b.yaml", *FEW_CHOICES, "--keep", "pp", "--top", 1
+    bare, spare = (cli(*command, "--world-size", n, "--json")["plans"][0] for n in (1024, 1040))
+    assert (bare["spares"], spare["spares"]) == (0, 16) and spare["goodput"] > bare["goodput"]
+    assert spare["flags"][spare["flags"].index("--ntp-spares") + 1] == "16"
+
+
+def test_spares_are_set_aside_where_a_loss_costs_more_than_they_do(cli, configs):
+    keep = [
+        *FEW_CHOICES,
+        "--keep",
+        "pp",
+        "--keep",
+        "tp",
+        "--keep",
+        "cp",
+        "--keep",
+        "sequence-parallel",
+    ]
+    job = ["--set", "tensor-model-parallel-size=1", "--set", "pipeline-model-parallel-size=8"]
+    job += [
+        "--set",
+        "context-parallel-size=1",
+        "--set",
+        "ntp-keep-stages=true",
+        "--world-size",
+        128,
+    ]
+    job += ["--set", "global-batch-size=240", "--set", "ntp-batch-policy=exact", "--top", 1]
+
+    def best(rate):
+        rate = "--set", f"failures.per-gpu-day={rate}"
+        return cli("plan", configs / "llama3-8b.yaml", *keep, *job, *rate, "--json")["plans"][0]
+
+    assert (best(0)["spares"], best(0.003)["spares"]) == (0, 8)
+
+
+@pytest.mark.parametrize(("hardware", "backend"), [("h100", "deepep"), ("gb200", "hybridep")])
+def test_dispatchers_are_searched(cli, configs, hardware, backend):
+    command = "plan", configs / "deepseek-v3.yaml", *FEW_CHOICES, "--hardware", hardware, "--json"
+    command += "--keep", "pp", "--keep", "ep", "--keep", "tp", "--top", 1
+    free, kept = (cli(*command, *more)["plans"][0] for more in ([], ["--keep", "dispatcher"]))
+    assert (free["dispatcher"], kept["dispatcher"]) == ("flex", "alltoall")
+    assert backend in free["flags"] and free["step_seconds"] < kept["step_seconds"]
+
+
 def test_targets(cli, configs):
     command = ["plan", configs / "llama3-8b.yaml", *FEW_CHOICES, "--json", "--top", 1]
     free = cli(*command)["plans"][0]

@@ -26,6 +26,7 @@ ADDED = {
     "recommendation",
 }
 ADDED |= {"restart-with-spares", "ntp-with-spares", "best_other", "gpu_hours_saved_vs_best_other"}
+ADDED |= {"ntp-from-queue", "dispatcher", "spares"}
 # Other commands had these from the start.
 ADDED_TO = {"simulate": {"refused"}, "plan": {"notes"}}
 

@@ -9,9 +9,10 @@ from megatron_ntp.estimate.config.job_config import load_config
 from megatron_ntp.estimate.config.settings import Failures, Recovery
 from megatron_ntp.estimate.cost.estimates import CostModel
 from megatron_ntp.estimate.cost.teams import placed
-from megatron_ntp.estimate.failures import simulator, strategies
+from megatron_ntp.estimate.failures import damage, simulator, strategies
 from megatron_ntp.estimate.failures.damage import Cluster, follow
 from megatron_ntp.estimate.failures.outages import Blocks, Outage, draw
+from megatron_ntp.estimate.failures.restarts import launches
 from megatron_ntp.estimate.failures.scenario import Saves, Scenario
 from megatron_ntp.layout.placement import Topology
 
@@ -45,11 +46,66 @@ def test_each_strategy_on_one_fault_by_hand(scenario, history):
     assert drop.work == pytest.approx(900 + 0.5 * 1985 + 990)
     spares = strategies.hot_spares(scenario, history, pool=1)
     assert simulator.goodput(scenario, history, spares) == pytest.approx(3885 / 4000 * 4 / 6)
-    # Saves come every 200 s and take 5. The fault loses the last 80 s; regrowth loses nothing.
-    restart = strategies.checkpoint_restart(scenario, history)
-    assert restart.work == pytest.approx(800 + 0.5 * (1896 - 9 * 5) + (895 - 4 * 5))
+    # Saves come every 200 s and take 5. The fault loses the last 80 s, and all until the repair.
+    restart = strategies.restart(scenario, history, spares=0, is_async=False)
+    assert restart.work == pytest.approx(800 + (900 - 4 * 5))
     busy, up = 4 * 900 + 3 * 1985 + 4 * 990, 4 * 4000 - 2000
     assert ntp.joules == pytest.approx(700 * (busy + 0.15 * (up - busy)))
+
+
+def test_both_sides_wait_for_the_queue_by_hand(scenario, history):
+    scenario.recovery = replace(RECOVERY, queue_hours=0.1)
+    restart = strategies.restart(scenario, history, spares=0, is_async=False)
+    assert restart.work == pytest.approx(800 + (3000 - 360 - 100 - 12 * 5))
+    # The newcomer queues and starts. One stall takes it in, and one lets the damaged node go.
+    ntp = strategies.ntp_from_queue(scenario, history)
+    assert ntp.work == pytest.approx(900 + 0.8 * (460 - 15) + (2540 - 20))
+
+
+@pytest.mark.parametrize(
+    ("spares", "wait", "starts", "ends"),
+    [
+        (0, 1e9, [0, 500, 700], [100, 600, 1000]),
+        (1, 1e9, [0, 100, 300, 600], [100, 200, 600, 1000]),
+        (1, 30, [0, 100, 230, 250, 600], [100, 200, 250, 600, 1000]),
+        (0, 120, [0, 220, 260, 700], [100, 250, 600, 1000]),
+    ],
+)
+def test_a_restart_needs_all_its_nodes(scenario, spares, wait, starts, ends):
+    faults = [(100, 500, 0), (200, 300, 1), (250, 260, 0), (600, 700, 2)]
+    history = follow(
+        scenario.cluster(), [Outage(a, b, range(g, g + 1)) for a, b, g in faults], 1000
+    )
+    found = launches(history, unit=1, gpus=4, spares=spares, queue_wait=wait)
+    assert (found.starts.tolist(), found.ends.tolist()) == (starts, ends)
+
+
+def test_a_restart_knows_nothing_of_ntps_batch_policy(cli, configs):
+    job = "simulate", configs / "llama3-70b.yaml", "--json", "--runs", 2, "--ntp-batch-policy"
+    exact, shrink = (cli(*job, policy)["strategies"] for policy in ("exact", "shrink"))
+    assert exact["ntp"]["goodput"] < shrink["ntp"]["goodput"]
+    assert all(exact[name]["goodput"] == shrink[name]["goodput"] for name in strategies.RESTARTING)
+
+
+def test_a_fault_that_ends_the_job_loses_what_was_not_saved(scenario):
+    history = follow(scenario.cluster(), [Outage(1000, 3000, range(4))], 4000)
+    scenario.saves = Saves(100)
+    ntp = strategies.shrink_in_place(scenario, history, "ntp")
+    assert ntp.work == pytest.approx((900 - 200 / 2 + 900) * 200 / 205)
+
+
+def test_a_long_history_is_skimmed_to_nearly_the_same_result(configs, monkeypatch):
+    config = load_config(configs / "llama3-70b.yaml", ["failures.per-gpu-day=0.002"])
+    scenario = Scenario(CostModel(config.job(), config.hardware), config.recovery, Saves())
+
+    def simulated(most_kinds):
+        monkeypatch.setattr(damage, "_MOST_KINDS", most_kinds)
+        history = simulator.model_history(scenario, config.failures, 200, np.random.default_rng(0))
+        return history.is_skimmed.mean(), strategies.shrink_in_place(scenario, history, "ntp")
+
+    (none, whole), (most, skimmed) = simulated(10_000), simulated(100)
+    assert none == 0 and most > 0.5
+    assert skimmed.work == pytest.approx(whole.work, rel=0.003)
 
 
 def test_stalls_that_overlap_are_paid_once_and_a_dead_gpu_cannot_fail_again(scenario):
@@ -72,9 +128,9 @@ def test_checkpoints_that_the_job_asks_for_are_paid(scenario, history):
 @settings(derandomize=True, max_examples=300, deadline=None)
 @given(
     st.sampled_from([(4, 1, 1), (1, 4, 1), (2, 2, 1), (2, 2, 2), (2, 4, 2), (2, 8, 1), (4, 2, 1)]),
-    st.sampled_from([0, 0, 3]),
+    st.sampled_from([0, 0, 3, 9]),
     st.sampled_from([4, 8, 12, 64]),
-    st.lists(st.integers(0, 34), max_size=16),
+    st.lists(st.integers(0, 40), max_size=16),
 )
 def test_the_quick_path_agrees_with_placement_after_each_change(shape, spares, domain, flips):
     tp, team, cp = shape

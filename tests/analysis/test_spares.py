@@ -17,6 +17,7 @@ from megatron_ntp.estimate.failures.spares import Pool, best_size
 from megatron_ntp.layout.placement import Topology
 
 TIMES = {"detection": 4, "reconfigure": 10, "restart": 100, "checkpoint": 20, "async-save": 5}
+NO_QUEUE = "--set", "recovery.queue-hours=1000"
 
 
 def scenario_of(path, *overrides):
@@ -37,7 +38,7 @@ def test_one_fault_and_one_spare_node_by_hand(configs):
     ntp = strategies.ntp_with_spares(scenario, history, pool)(1)
     assert (ntp.gpus, ntp.work) == (24, pytest.approx((4000 - 100 - 4 - 10 - 1) / 1.01))
     # Saves come every 200 s, stall for 5, and count 15 s later. The fault loses 80 s.
-    restart = strategies.restart_with_spares(scenario, history, pool)(1)
+    restart = strategies.restart(scenario, history, spares=1, is_async=True)
     assert (restart.gpus, restart.work) == (24, pytest.approx(800 + 2896 - 14 * 5))
 
 
@@ -71,7 +72,7 @@ def test_the_best_size_is_found(best):
 
 def test_the_estimate_for_spares_agrees_with_real_placement(cli, configs):
     path, policy = configs / "mixtral-8x7b.yaml", ("--set", "failures.days=120")
-    policy += ("--set", "ntp-batch-policy=exact")
+    policy += ("--set", "ntp-batch-policy=exact", *NO_QUEUE)
     advised = simulate(cli, path, *policy, "--runs", 6)
     advice = advised["recommendation"]
     assert advice["strategy"] == "ntp-with-spares"
@@ -83,13 +84,21 @@ def test_the_estimate_for_spares_agrees_with_real_placement(cli, configs):
 
 
 def test_savings_are_against_the_best_strategy_that_one_can_have(cli, configs):
-    result = simulate(cli, configs / "llama3-70b.yaml")
+    result = simulate(cli, configs / "llama3-70b.yaml", *NO_QUEUE)
     rows, advice = result["strategies"], result["recommendation"]
     assert (advice["use_ntp"], advice["against"]) == (True, "restart-with-spares")
     assert rows["restart-with-spares"]["goodput"] > rows["checkpoint-restart"]["goodput"]
     assert 0 < advice["gpu_hours_saved"] < rows["ntp"]["gpu_hours_saved"]
     assert rows["restart-with-spares"]["best_other"] == "ntp"
     assert rows["restart-with-spares"]["gpu_hours_saved_vs_best_other"] < 0
+
+
+def test_with_a_queue_the_command_asks_it_for_nodes_unless_one_is_no_use(cli, configs):
+    advice = simulate(cli, configs / "llama3-70b.yaml")["recommendation"]
+    assert (advice["strategy"], advice["spare_gpus"]) == ("ntp-from-queue", 0)
+    assert advice["launcher"][-2:] == ["--replace-node", str(configs / "replace_node.sh")]
+    rows = simulate(cli, configs / "llama3-70b.yaml", "--hardware", "gb200")["strategies"]
+    assert rows["ntp-from-queue"]["goodput"] == rows["ntp"]["goodput"]
 
 
 def test_a_job_that_seldom_fails_is_told_not_to_use_ntp(cli, configs):

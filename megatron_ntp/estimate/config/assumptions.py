@@ -26,6 +26,7 @@ def assumptions(flags: Mapping[str, Any]) -> list[str]:
         (has("optimizer_cpu_offload"), "The optimizer is as quick on the CPU."),
         (offloads, "Offloaded activations are counted as on the GPU."),
         (has("fp8", "fp8_format"), "fp8's further copies of the weights are not counted."),
+        (has("ntp_spread_spares"), "The spares lie together, in domains of their own."),
         (is_flash, "FlashAttention is its version 2."),
     ]
     return [text for applies, text in cases if applies]

@@ -28,6 +28,7 @@ class Recovery(Settings, frozen=True, kw_only=True):
     detection_seconds: Amount = 10.0
     reconfigure_seconds: Amount | None = None
     restart_seconds: Amount = 600.0
+    queue_hours: Amount = 1.0
     checkpoint_seconds: Amount = 30.0
     async_save_seconds: Amount = 5.0
     ntp_overhead: Share = 0.01

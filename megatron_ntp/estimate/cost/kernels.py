@@ -15,6 +15,7 @@ KERNEL_SECONDS = 5e-6
 HOP_SECONDS = 2e-6  # Each step of a ring, and each peer of an all-to-all.
 OVERLAP_COST = 0.5  # The share of a transfer still felt when it runs beside other work.
 USERBUFFERS_COST = 0.4  # The same for TP overlap, which moves data in the GEMM's own chunks.
+EXPERT_OVERLAP_COST = 0.15  # The same for experts' exchanges beside another microbatch.
 FP8_EFFICIENCY = 0.96  # Of the share of its peak that a 16-bit GEMM reaches.
 LAUNCH_SECONDS = 1.5e-3  # What the CPU needs to queue a layer's forward and backward passes.
 EXPERT_SECONDS = 1.6e-4  # What the GPU waits for the CPU in a layer, for each expert on the rank.

@@ -150,7 +150,7 @@ class Timing:
         exchanges = 4 * self._dispatch_seconds()
         if job.overlap_experts:
             beside = sum(total(work, self._attention, self._residual.times(2)))
-            exchanges = felt(exchanges, beside, kernels.OVERLAP_COST)
+            exchanges = felt(exchanges, beside, kernels.EXPERT_OVERLAP_COST)
         return total(work, Passes(exchanges / 2, exchanges / 2))
 
     def _on_cpu(self, seconds: float) -> Passes:

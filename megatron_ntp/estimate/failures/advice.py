@@ -8,6 +8,7 @@ from megatron_ntp.estimate.config.job_config import Config
 from megatron_ntp.estimate.failures.damage import History
 from megatron_ntp.estimate.failures.scenario import Scenario
 from megatron_ntp.estimate.failures.strategies import RESTARTING, seconds_between_saves
+from megatron_ntp.shipped import FILES
 from megatron_ntp.units import HOUR
 
 type Rows = dict[str, dict[str, Any]]
@@ -61,7 +62,7 @@ def _with_ntp(config: Config, scenario: Scenario, name: str, spares: int) -> lis
     return command_line({"enable-ntp": True, "ntp-batch-policy": job.batch_policy, **changed})
 
 
-def _without_ntp(scenario: Scenario, name: str, history: History) -> list[str]:
+def _saving(scenario: Scenario, name: str, history: History) -> list[str]:
     is_async = name == "restart-with-spares" or scenario.saves.is_async
     steps = round(seconds_between_saves(scenario, history, is_async) / scenario.step_seconds)
     asynchronous = dict.fromkeys(["async-save", "use-persistent-ckpt-worker"], is_async)
@@ -84,15 +85,22 @@ def recommend(
     least, most = math.ceil(training / node), math.ceil(held / node)
     if name == stock:
         launcher = f"ft_launcher --nnodes {least}:{most} --max-restarts 1000"
-        flags = _without_ntp(scenario, name, history)
+        flags = _saving(scenario, name, history)
     else:
         launcher = f"megatron-ntp run --nnodes {most} --respawn-after 60"
         flags = _with_ntp(config, scenario, name, held - training)
+        if not scenario.saves.interval and job.teams == 1:  # a fault may end it
+            flags += _saving(scenario, name, history)
+    asks = (
+        ["--replace-node", str(FILES / "configs/replace_node.sh")]
+        if name == "ntp-from-queue"
+        else []
+    )
     return {
         "use_ntp": name != stock,
         "strategy": name,
         "spare_gpus": held - training,
-        "launcher": launcher.split(),
+        "launcher": launcher.split() + asks,
         "flags": flags,
         "against": other,
         "gpu_hours_saved": other and _saved(rows, name, other, history),

@@ -18,6 +18,7 @@ from megatron_ntp.layout.placement import Topology
 type _Stage = tuple[tuple[int, ...], tuple[int, ...]]
 """Of one team: the live ranks of its damaged replicas, and of its damaged blocks."""
 _WHOLE: _Stage = (), ()
+_MOST_KINDS = 1000
 
 
 @lru_cache(maxsize=4096)
@@ -98,6 +99,7 @@ class Cluster:
         # The damaged teams once their stages are joined: by place, and counted.
         self._joined: dict[int, Remains] = {}
         self._degraded: Counter[Remains] = Counter()
+        self._remains = lru_cache(maxsize=4096)(self._remains_of)
         self._alone: dict[Remains, Damage] = {}
 
     @property
@@ -118,7 +120,7 @@ class Cluster:
         groups = (max(size - first, 0) for size in damaged for first in firsts)
         return tuple(sorted(size for size in groups if size < tp))
 
-    def _remains(self, stages: Sequence[_Stage]) -> Remains:
+    def _remains_of(self, stages: Sequence[_Stage]) -> Remains:
         blocks, damaged = self._blocks, [size for _, sizes in stages for size in sizes]
         whole = [blocks.tp] * (blocks.team * blocks.pp - len(damaged))
         narrowed = frozenset(self._in_tp_groups(replicas) for replicas, _ in stages)
@@ -138,37 +140,47 @@ class Cluster:
             if not self._degraded[old]:
                 self._degraded.pop(old)
         if stages:
-            self._joined[at] = self._remains(stages)
+            self._joined[at] = self._remains(tuple(stages))
             self._degraded[self._joined[at]] += 1
 
     def change(self, gpus: range, faults: int) -> int:
         """Open (1) or close (-1) a fault. Returns how many training GPUs went down or came up."""
-        tp, changed = self._blocks.tp, 0
+        tp, changed = self._blocks.tp, Counter[int]()
         for gpu in gpus:
             before = self.down.pop(gpu, 0)
             if before + faults:
                 self.down[gpu] = before + faults
             if (before and before + faults) or gpu in self._spares:
                 continue
-            changed += 1
+            changed[gpu // tp] += 1
             self._dead_in_group[group := gpu // self._topology.tp] += faults
             if not self._dead_in_group[group]:
                 del self._dead_in_group[group]
-            block = gpu // tp
+        for block, gpus_in_block in changed.items():
             team = block // self._blocks.team
             blocks = self._groups.setdefault(team, {})
             was = self._stage(blocks)
-            if (size := blocks.pop(block, tp) - faults) < tp:
+            if (size := blocks.pop(block, tp) - faults * gpus_in_block) < tp:
                 blocks[block] = size
             ranking = self._rankings[0 if self._repack else team // self._teams]
             for at in ranking.update(team, was, self._stage(blocks)):
                 self._join(at)
-        return changed
+        return changed.total()
+
+    def _do_spares_cover(self) -> bool:
+        """Whether each damaged block can move to whole spares of one domain."""
+        live = Counter(
+            self._topology.domain_of(gpu) for gpu in self._spares if gpu not in self.down
+        )
+        whole = sum(count // self._blocks.tp for count in live.values())
+        return sum(map(len, self._groups.values())) <= whole
 
     def damage(self) -> Damage:
         healthy = self._teams - len(self._joined)
         if healthy and not self._spares:
             return Damage(healthy, self._whole, frozenset(self._degraded.items()))
+        if self._spares and self._do_spares_cover():
+            return Damage(self._teams, self._whole, frozenset())
         # Spares, and teams that lend ranks to make one whole, take placement itself to follow.
         if self._spares or self._teams > 1:
             return placed_briefly(self._topology, self.down)
@@ -189,6 +201,8 @@ class History:
     damaged_groups: np.ndarray
     gpus_down: np.ndarray
     outages: Sequence[Outage]
+    is_skimmed: np.ndarray
+    """Whether the interval has an earlier one's damage in place of its own."""
 
     @property
     def durations(self) -> np.ndarray:
@@ -196,16 +210,20 @@ class History:
 
 
 def follow(cluster: Cluster, outages: Sequence[Outage], seconds: float) -> History:
+    """Past so many kinds of damage, it looks only at even times, and at each new peak."""
     edges = [(outage.start, False, i) for i, outage in enumerate(outages)]
     edges += [(outage.end, True, i) for i, outage in enumerate(outages)]
-    damages = {cluster.damage(): 0}
-    rows = [(0.0, False, 0, 0, 0)]
-    for time, repaired, i in with_progress(sorted(edges), "faults and repairs of one run"):
-        if time >= seconds:
-            break
+    edges = sorted(edge for edge in edges if edge[0] < seconds)
+    times = np.array([0.0, *(edge[0] for edge in edges), seconds])
+    has_a_look = np.diff(times // (seconds / _MOST_KINDS))[1:] > 0
+    damages, index, peak = {cluster.damage(): 0}, 0, 0
+    rows = [(False, 0, 0, 0, False)]
+    for n, (_, repaired, i) in enumerate(with_progress(edges, "faults and repairs of one run")):
         struck = cluster.change(outages[i].gpus, -1 if repaired else 1) > 0 and not repaired
-        index = damages.setdefault(cluster.damage(), len(damages))
-        rows.append((time, struck, index, cluster.damaged_groups, len(cluster.down)))
-    times, strikes, indices, damaged_groups, down = map(np.array, zip(*rows, strict=True))
-    times = np.append(times, seconds)
-    return History(times, strikes, list(damages), indices, damaged_groups, down, outages)
+        looks = len(damages) < _MOST_KINDS or has_a_look[n] or cluster.damaged_groups > peak
+        if looks:
+            index = damages.setdefault(cluster.damage(), len(damages))
+        peak = max(peak, cluster.damaged_groups)
+        rows.append((struck, index, cluster.damaged_groups, len(cluster.down), not looks))
+    strikes, indices, damaged_groups, down, skimmed = map(np.array, zip(*rows, strict=True))
+    return History(times, strikes, list(damages), indices, damaged_groups, down, outages, skimmed)

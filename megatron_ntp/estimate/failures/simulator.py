@@ -1,7 +1,7 @@
 """Runs the strategies over several histories, and compares them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from statistics import NormalDist, fmean, stdev
 from typing import Any
@@ -62,10 +62,12 @@ def confidence_interval(shares: Sequence[float]) -> list[float]:
 def _at_best_pool(scenario: Scenario, histories: Sequence[History], name: str) -> list[Outcome]:
     training = scenario.job.world_size - scenario.job.spares
     pools = [Pool(history, scenario.spare_gpus, training) for history in histories]
-    strategy = (
-        strategies.ntp_with_spares if name == "ntp-with-spares" else strategies.restart_with_spares
-    )
-    runs = [strategy(scenario, *pair) for pair in zip(histories, pools, strict=True)]
+    runs: list[Callable[[int], Outcome]] = [
+        strategies.ntp_with_spares(scenario, history, pool)
+        if name == "ntp-with-spares"
+        else partial(strategies.restart, scenario, history, is_async=True)
+        for history, pool in zip(histories, pools, strict=True)
+    ]
 
     def outcomes(size: int) -> list[Outcome]:
         return [run(size) for run in with_progress(runs, f"runs of {name} at {size}")]
@@ -79,7 +81,11 @@ def _outcomes(scenario: Scenario, histories: Sequence[History], name: str) -> li
     if name.endswith("with-spares"):
         return _at_best_pool(scenario, histories, name)
     if name == "checkpoint-restart":
-        return [strategies.checkpoint_restart(scenario, history) for history in histories]
+        return [
+            strategies.restart(scenario, each, 0, scenario.saves.is_async) for each in histories
+        ]
+    if name == "ntp-from-queue":
+        return [strategies.ntp_from_queue(scenario, history) for history in histories]
     if name == "hot-spares":
         pool = scenario.recovery.spare_groups or strategies.best_pool(scenario, histories)
         return [strategies.hot_spares(scenario, history, pool) for history in histories]

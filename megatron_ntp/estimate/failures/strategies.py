@@ -7,9 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from megatron_ntp.estimate.cost.teams import TeamCounts
-from megatron_ntp.estimate.failures.damage import History
+from megatron_ntp.estimate.failures.damage import History, follow
+from megatron_ntp.estimate.failures.restarts import launches
 from megatron_ntp.estimate.failures.scenario import Scenario
 from megatron_ntp.estimate.failures.spares import Pool
+from megatron_ntp.units import HOUR
 
 STRATEGIES = (
     "checkpoint-restart",
@@ -19,6 +21,7 @@ STRATEGIES = (
     "ntp-boost",
     "restart-with-spares",
     "ntp-with-spares",
+    "ntp-from-queue",
 )
 RESTARTING = ("checkpoint-restart", "restart-with-spares")
 # Whether each of these shrinks a damaged team, and whether it boosts one.
@@ -87,21 +90,35 @@ def _outcome(
 
 
 def _in_place(
-    scenario: Scenario, history: History, intervals: _Intervals, spare_gpus: int = 0
+    scenario: Scenario,
+    history: History,
+    intervals: _Intervals,
+    spare_gpus: int = 0,
+    stalls_at_a_return: int = 1,
 ) -> Outcome:
     """A fault undoes half a snapshot interval on average. It and each regrowth stall the job."""
-    recovery, times = scenario.recovery, history.times
+    recovery, times, saves = scenario.recovery, history.times, scenario.saves
     undone = scenario.job.snapshot_interval * scenario.step_seconds / 2
-    stalls = (history.struck | intervals.changed) * scenario.reconfigure_seconds
+    stalls = np.where(
+        history.struck, 1, (intervals.changed | history.is_skimmed) * stalls_at_a_return
+    )
+    stalls = stalls * scenario.reconfigure_seconds
     stalls = stalls + history.struck * (recovery.detection_seconds + undone)
     # A job that could not run at all has to be launched, as it was at first.
-    stalls[np.insert(intervals.throughput[:-1] == 0, 0, True)] = recovery.restart_seconds
+    is_launch = np.insert(intervals.throughput[:-1] == 0, 0, True)
+    stalls[is_launch] = recovery.restart_seconds
     resumed = np.maximum.accumulate(times[:-1] + stalls)
     busy = np.maximum(0, times[1:] - resumed)
-    work = intervals.throughput @ busy / scenario.idle_slowdown
-    if scenario.saves.interval:
-        between_saves = scenario.saves.interval * scenario.step_seconds
-        work *= between_saves / (between_saves + scenario.save_seconds(scenario.saves.is_async))
+    done = intervals.throughput * busy / scenario.idle_slowdown
+    # Each launch but one that lasts to the period's end loses what it has not saved.
+    by_launch = np.bincount(np.cumsum(is_launch), done)
+    ended = by_launch[:-1] if intervals.throughput[-1] else by_launch
+    work = done.sum()
+    if saves.interval or ended.any():
+        between = (saves.interval or 0) * scenario.step_seconds
+        between = between or seconds_between_saves(scenario, history, saves.is_async)
+        work -= np.minimum(ended, between / 2).sum()
+        work *= between / (between + scenario.save_seconds(saves.is_async))
     return _outcome(scenario, history, intervals, work, busy, spare_gpus)
 
 
@@ -135,6 +152,20 @@ def ntp_with_spares(scenario: Scenario, history: History, pool: Pool) -> Callabl
         return _in_place(scenario, history, intervals, size * scenario.spare_gpus)
 
     return outcome
+
+
+def ntp_from_queue(scenario: Scenario, history: History) -> Outcome:
+    """As under `--replace-node`: a fault lasts until another node has queued and started.
+
+    One stall takes that in, and another gives the damaged one back.
+    """
+    if scenario.spare_gpus > scenario.cost.hardware.gpus_per_node:  # one node would be no use
+        return shrink_in_place(scenario, history, "ntp")
+    wait = scenario.recovery.queue_hours * HOUR + scenario.recovery.restart_seconds
+    outages = [each._replace(end=min(each.end, each.start + wait)) for each in history.outages]
+    history = follow(scenario.cluster(), outages, history.times[-1])
+    intervals = _shrunk(scenario, history, *IN_PLACE["ntp"])
+    return _in_place(scenario, history, intervals, stalls_at_a_return=2)
 
 
 def _peak_damaged(history: History) -> int:
@@ -174,64 +205,29 @@ def seconds_between_saves(scenario: Scenario, history: History, is_async: bool) 
     return max(best, scenario.step_seconds, is_async * scenario.recovery.checkpoint_seconds)
 
 
-def _restart_at(
-    scenario: Scenario,
-    history: History,
-    lost: np.ndarray,
-    restarts: np.ndarray,
-    is_async: bool,
-    spare_gpus: int,
-) -> Outcome:
-    recovery, times = scenario.recovery, history.times
+def restart(scenario: Scenario, history: History, spares: int, is_async: bool) -> Outcome:
+    """As under `ft_launcher`: each fault relaunches the job from its last checkpoint."""
+    job, recovery, period = scenario.job, scenario.recovery, float(history.times[-1])
     whole_save, stall = recovery.checkpoint_seconds, scenario.save_seconds(is_async)
     interval = seconds_between_saves(scenario, history, is_async)
+    training, wait = job.world_size - job.spares, recovery.queue_hours * HOUR
+    starts, ends = launches(history, scenario.spare_gpus, training, spares, wait)
 
-    first = np.flatnonzero(restarts)
-    struck = history.struck[first]
-    delay = recovery.restart_seconds + np.where(struck, recovery.detection_seconds, whole_save)
-    delay[0] = recovery.restart_seconds
-    resumed, ends_in_fault = times[first] + delay, np.append(struck[1:], False)
+    ends_in_fault = np.arange(len(ends)) < len(ends) - 1
+    detected = np.insert(ends[:-1] + recovery.detection_seconds, 0, 0)
+    busy = np.maximum(0, ends - np.maximum(starts, detected) - recovery.restart_seconds)
     # A save that is still being written at a fault is lost.
-    ends = np.append(times[first[1:]], times[-1]) - ends_in_fault * (whole_save - stall)
-    saves, rest = np.divmod(np.maximum(0, ends - resumed), interval + stall)
+    saves, rest = np.divmod(
+        np.maximum(0, busy - ends_in_fault * (whole_save - stall)), interval + stall
+    )
     kept = saves * interval + np.minimum(rest, interval) * ~ends_in_fault
 
-    launch = np.cumsum(restarts) - 1
-    intervals = _whole_teams(scenario, lost[first][launch])
-    busy = np.maximum(0, times[1:] - np.maximum(times[:-1], resumed[launch]))
-    work = intervals.throughput[first] @ kept
-    return _outcome(scenario, history, intervals, work, busy, spare_gpus)
-
-
-def _restart(
-    scenario: Scenario, history: History, damaged: np.ndarray, is_async: bool, spare_gpus: int = 0
-) -> Outcome:
-    """Each fault relaunches the job from its last checkpoint, on the whole groups that remain.
-
-    Repaired groups come back by a relaunch of their own or at the next fault, whichever is better.
-    """
-    lost = _teams_lost(scenario, damaged)
-    before = np.insert(lost[:-1], 0, scenario.job.teams + 1)
-    regrown = lost < before
-    forced = history.struck | (regrown & (before >= scenario.job.teams))
-    choices = forced, forced | regrown
-    best = max(_restart_at(scenario, history, lost, at, is_async, spare_gpus) for at in choices)
-    return best._replace(spares_needed=_peak_damaged(history))
-
-
-def checkpoint_restart(scenario: Scenario, history: History) -> Outcome:
-    return _restart(scenario, history, history.damaged_groups, scenario.saves.is_async)
-
-
-def restart_with_spares(
-    scenario: Scenario, history: History, pool: Pool
-) -> Callable[[int], Outcome]:
-    """By the number of spares. As under `ft_launcher`, one replaces each damaged node."""
-
-    def outcome(size: int) -> Outcome:
-        left = np.maximum(0, pool.damaged - pool.live(size))
-        groups = -(-history.damaged_groups * left // np.maximum(1, pool.damaged))
-        held = size * scenario.spare_gpus - scenario.job.spares
-        return _restart(scenario, history, groups, is_async=True, spare_gpus=held)
-
-    return outcome
+    whole, held = scenario.running(scenario.without(0)), training + spares * scenario.spare_gpus
+    idle = held * period - whole.gpus * busy.sum()
+    return Outcome(
+        work=float(whole.throughput * kept.sum()),
+        gpus=held,
+        joules=float(whole.power * busy.sum() + IDLE_POWER * idle) * scenario.cost.hardware.watts,
+        throughput_lost=float(1 - whole.throughput * np.maximum(0, ends - starts).sum() / period),
+        spares_needed=_peak_damaged(history),
+    )

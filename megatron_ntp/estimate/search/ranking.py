@@ -1,6 +1,6 @@
 """Finds the settings with which a model trains fastest, failures included."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
@@ -18,9 +18,11 @@ from megatron_ntp.estimate.config.limits import at_most
 from megatron_ntp.estimate.config.model import Model
 from megatron_ntp.estimate.config.settings import Failures
 from megatron_ntp.estimate.cost.estimates import CostModel
+from megatron_ntp.estimate.cost.shapes import DEEPEP_RANKS
 from megatron_ntp.estimate.failures import simulator, strategies
 from megatron_ntp.estimate.failures.damage import History
 from megatron_ntp.estimate.failures.scenario import Saves, Scenario, paced
+from megatron_ntp.estimate.failures.spares import Pool
 from megatron_ntp.layout.job import JobSpec
 from megatron_ntp.layout.placement import Topology
 
@@ -41,6 +43,7 @@ CHOICES = {
         "num-layers-per-virtual-pipeline-stage",
         "num-virtual-stages-per-pipeline-rank",
     ),
+    "dispatcher": ("moe-token-dispatcher-type", "moe-flex-dispatcher-backend", "moe-enable-deepep"),
     "microbatch": ("micro-batch-size",),
     "sequence-parallel": ("sequence-parallel",),
     "recompute": (
@@ -59,6 +62,7 @@ _RECOMPUTATION: tuple[dict[str, Any], ...] = (
     {"recompute-granularity": "full", "recompute-method": "uniform", "recompute-num-layers": 1},
 )
 _MOST_MEMORY = 0.95  # The rest is for fragmentation, and for the estimate's error.
+MOST_SPARE = 0.25  # Of the GPUs.
 _FAULTS_SIMULATED = 1500
 # Tokens of a sequence on a CP rank. The cost model does not see attention's kernels shrink.
 _SHORTEST_CONTEXT = 4096
@@ -89,6 +93,11 @@ class Candidate:
     @property
     def tokens_per_second(self) -> float:
         return self.job.global_batch * self.job.model.sequence / self.step_seconds * self.goodput
+
+    @property
+    def at_best(self) -> float:
+        """Tokens a second without any fault, for one that has not been simulated."""
+        return self.tokens_per_second / (1 + self.config.recovery.ntp_overhead)
 
     @property
     def latency_ms(self) -> float:
@@ -182,6 +191,21 @@ class Space:
             for ep, expert_tp in product(_divisors(self.model.experts), degrees)
         ] or [{}]
 
+    def _dispatchers(self, shape: Flags) -> list[Flags]:
+        """DeepEP, or on a rack's NVLink HybridEP, needs 16 bits and one of its sizes of group."""
+        if not self.model.experts:
+            return [{}]
+        hardware, kind = self._config.hardware, "moe-token-dispatcher-type"
+        ranks = shape.get("expert-model-parallel-size", 1) * shape.get(
+            "expert-tensor-parallel-size", 1
+        )
+        backend = "hybridep" if hardware.domain_size > hardware.gpus_per_node else "deepep"
+        is_fused = self.model.fused_attention and ranks in DEEPEP_RANKS
+        is_fused &= not self._config.flags.get("moe-pad-expert-input-to-capacity")
+        return [{kind: "alltoall"}] + [
+            {kind: "flex", "moe-flex-dispatcher-backend": backend}
+        ] * is_fused
+
     @cached_property
     def _shapes(self) -> list[_Shape]:
         shapes = []
@@ -211,9 +235,18 @@ class Space:
         server = self._config.failures.gpus_per_server
         return sorted(size + self._spares for size in sizes if size < server or size % server == 0)
 
-    def _settings(self, world_size: int) -> Iterator[Flags]:
+    def spare_counts(self, world_size: int, share: float) -> range:
+        """Whole nodes, up to this share of the GPUs. A number that CONFIG gives stands."""
+        node = self._config.hardware.gpus_per_node
+        is_open = "ntp-spares" not in self._config.flags and world_size % node == 0
+        return (
+            range(node, int(world_size * min(share, MOST_SPARE)) + 1, node) if is_open else range(0)
+        )
+
+    def _settings(self, world_size: int, spares: int) -> Iterator[Flags]:
         layers, batch = self.model.layers, self._config.flags["global-batch-size"]
-        gpus = world_size - self._spares
+        gpus, base = world_size - self._spares - spares, self._base
+        base = base | {"ntp-spares": spares} if spares else base
         for shape, tp, cp, pp, team_gpus in self._shapes:
             if gpus < team_gpus or gpus % team_gpus:
                 continue
@@ -228,11 +261,12 @@ class Space:
                 sequence.insert(0, {})
             for parts in product(
                 self._options("interleaving", [{}, *interleaving]),
+                self._options("dispatcher", self._dispatchers(shape)),
                 self._options("microbatch", microbatches),
                 self._options("sequence-parallel", sequence),
                 self._options("recompute", list(_RECOMPUTATION)),
             ):
-                flags = self._base | shape | {k: v for part in parts for k, v in part.items()}
+                flags = base | shape | {k: v for part in parts for k, v in part.items()}
                 flags.setdefault("micro-batch-size", 1)
                 yield flags | {k: v for k, v in self._for_speed(flags).items() if k not in flags}
 
@@ -247,8 +281,8 @@ class Space:
             wanted["tp-comm-overlap"] = flags.get("sequence-parallel", False)
         return wanted
 
-    def candidates(self, world_size: int) -> Iterator[Candidate]:
-        for flags in with_progress(self._settings(world_size), "settings estimated"):
+    def candidates(self, world_size: int, spares: int = 0) -> Iterator[Candidate]:
+        for flags in with_progress(self._settings(world_size, spares), "settings estimated"):
             config = replace(self._config, flags=flags, world_size=world_size)
             try:
                 cost = CostModel(config.job(), config.hardware)
@@ -278,19 +312,30 @@ class Ranking:
 
     def with_goodput(self, candidate: Candidate) -> Candidate:
         candidate = candidate.with_config(paced(candidate.config, candidate.scenario()))
-        scenario = candidate.scenario()
-        goodput = fmean(
-            strategies.shrink_in_place(scenario, history, "ntp").work / history.times[-1]
-            for history in self._histories_of(scenario, candidate.config.failures)
-        )
-        return replace(candidate, goodput=goodput)
+        scenario, spares, job = candidate.scenario(), 0, candidate.job
+        if job.spares and job.spares % scenario.spare_gpus == 0:
+            # As a pool, which is much quicker than placing them after each fault.
+            flags, size = candidate.config.flags | {"ntp-spares": 0}, job.world_size - job.spares
+            bare = candidate.with_config(replace(candidate.config, flags=flags, world_size=size))
+            scenario, spares = bare.scenario(), job.spares // scenario.spare_gpus
 
-    def best(self, candidates: Iterable[Candidate], count: int) -> list[Candidate]:
-        """Goodput is at most 1, so this stops where even a faultless run would not place."""
-        ranked: list[Candidate] = []
+        def work(history: History) -> float:
+            if not spares:
+                return strategies.shrink_in_place(scenario, history, "ntp").work
+            pool = Pool(history, scenario.spare_gpus, scenario.job.world_size)
+            return strategies.ntp_with_spares(scenario, history, pool)(spares).work
+
+        histories = self._histories_of(scenario, candidate.config.failures)
+        return replace(candidate, goodput=fmean(work(each) / each.times[-1] for each in histories))
+
+    def best(
+        self, candidates: Iterable[Candidate], count: int, ranked: Sequence[Candidate] = ()
+    ) -> list[Candidate]:
+        """With those `ranked` so far. It stops where even a faultless run would not place."""
+        ranked = [*ranked]
         fastest_first = sorted(candidates, key=lambda candidate: candidate.step_seconds)
         for candidate in with_progress(iter(fastest_first), "plans simulated"):
-            if len(ranked) == count and candidate.tokens_per_second <= ranked[-1].tokens_per_second:
+            if len(ranked) == count and candidate.at_best <= ranked[-1].tokens_per_second:
                 break
             ranked.append(self.with_goodput(candidate))
             ranked = sorted(ranked, key=lambda plan: -plan.tokens_per_second)[:count]
