@@ -1,5 +1,4 @@
-# DeepSeek-V3's shape on 2,048 H100s, for 14.8T tokens. It is in bf16 and predicts one token:
-# NTP refuses fp8 block scaling and multi-token prediction.
+# DeepSeek-V3's shape on 2,048 H100s, for 14.8T tokens. It is in bf16 and predicts one token.
 world-size: 2048
 hardware: h100
 

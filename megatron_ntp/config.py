@@ -193,13 +193,8 @@ class NtpConfig:
             return domain * training + index
         return world_size - self.spares + domain * spare + index - training
 
-    def splits_a_group(self, world_size: int, tp: int) -> str | None:
-        training = (self.domain_size or 0) - self._spares_in_a_domain(world_size)
-        if self.spread_spares and training % tp:
-            return (
-                f"--ntp-spread-spares leaves a domain {training} ranks, which TP{tp} does not fill"
-            )
-        return None
+    def training_in_a_domain(self, world_size: int) -> int:
+        return (self.domain_size or 0) - self._spares_in_a_domain(world_size)
 
     def _check_spread(self, world_size: int, node: int) -> None:
         if not (self.spares and (size := self.domain_size)):

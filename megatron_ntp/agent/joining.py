@@ -1,6 +1,8 @@
 """How a node that has nothing but the log directory learns what the job's nodes run."""
 
 import os
+import re
+import sys
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -12,20 +14,11 @@ from megatron_ntp.errors import UserError
 from megatron_ntp.protocol import client, token
 from megatron_ntp.protocol import messages as m
 
-_TUNING = (
-    "CUBLAS",
-    "CUDA_DEVICE_MAX_CONNECTIONS",
-    "CUDNN_",
-    "GLOO_",
-    "NCCL_",
-    "NVSHMEM_",
-    "NVTE_",
-    "OMP_",
-    "PYTORCH_",
-    "TORCH_",
-    "UB_",
+_OF_THE_RECIPE = re.compile(
+    r"(?!.*(KEY|PASSWORD|SECRET|TOKEN))(CUBLAS|CUDA_DEVICE_MAX_CONNECTIONS|CUDNN_|GLOO_|HF_|NCCL_"
+    r"|NVIDIA_TF32|NVSHMEM_|NVTE_|OMP_|PYTHONPATH|PYTORCH_|TORCH_|UB_|WANDB_)"
 )
-"""Prefixes of the variables that are part of a recipe."""
+"""Variables that a node has to share with the job. No credential is sent."""
 _RETRY_SECONDS = 0.5
 
 
@@ -41,7 +34,7 @@ def command_of(launch: Launch) -> m.Command:
         is_module=launch.is_module,
         arguments=[os.fsencode(word) for word in launch.arguments],
         directory=os.getcwdb(),
-        environment={n: os.fsencode(v) for n, v in os.environ.items() if n.startswith(_TUNING)},
+        environment={n: os.fsencode(v) for n, v in os.environ.items() if _OF_THE_RECIPE.match(n)},
     )
 
 
@@ -77,6 +70,8 @@ def completed(launch: Launch) -> Launch:
         raise UserError(f"the training script {os.fsdecode(job.script)} does not exist")
     if launch.node is not None and launch.node >= job.nodes:
         raise UserError(f"--node-rank {launch.node} is not below the job's --nnodes {job.nodes}")
+    if "PYTHONPATH" in job.environment.keys() - os.environ.keys():  # it may choose the Megatron
+        sys.path[:0] = map(os.path.abspath, os.fsdecode(job.environment["PYTHONPATH"]).split(":"))
     for name, value in job.environment.items():
         os.environ.setdefault(name, os.fsdecode(value))
     own = [*launch.arguments, "--ntp-log-dir", str(log_dir)]

@@ -14,6 +14,8 @@ import psutil
 from megatron_ntp.console import say
 
 _POLL_SECONDS = 3.0
+_SHRINKS = 3
+"""Slurm refuses a list of nodes that has one which has just left."""
 
 
 def is_task() -> bool:
@@ -77,11 +79,13 @@ def warnings(env: Mapping[str, str]) -> list[str]:
 def give_back_this_node(env: Mapping[str, str]) -> None:
     """Shrinks the allocation, which ends whatever of it still runs here."""
     job_id, node = env["SLURM_JOB_ID"], env["SLURMD_NODENAME"]
-    nodes = _ask("squeue", "--noheader", f"--jobs={job_id}", "--format=%N").strip()
-    hosts = _ask("scontrol", "show", "hostnames", nodes).split() if nodes else []
-    if node not in hosts:
-        return say(f"{node} is idle; `scontrol update job={job_id} nodelist=...` gives it back")
-    if env.get("SLURM_LOCALID", "0") == "0":
+    for attempt in range(_SHRINKS if env.get("SLURM_LOCALID", "0") == "0" else 0):
+        nodes = _ask("squeue", "--noheader", f"--jobs={job_id}", "--format=%N").strip()
+        hosts = _ask("scontrol", "show", "hostnames", nodes).split() if nodes else []
+        if node not in hosts:
+            if not attempt:
+                say(f"{node} is idle; `scontrol update job={job_id} nodelist=...` gives it back")
+            return
         hosts.remove(node)
         with tempfile.TemporaryDirectory() as scratch, chdir(scratch):  # it leaves two scripts
             _ask("scontrol", "update", f"job={job_id}", f"nodelist={','.join(hosts)}")

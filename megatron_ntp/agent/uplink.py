@@ -48,6 +48,7 @@ class Uplink:
             ranks = launch.ranks_per_node
             self.agent = config.rank_at(launch.node * ranks, launch.nodes * ranks) // ranks
         self._first_local_rank = launch.first_local_rank
+        self._whole_command = joining.command_of(launch)
         self._requests = (
             NodeRequests(launch.replace_node, log_dir)
             if launch.replace_node and config.enabled
@@ -203,7 +204,7 @@ class Uplink:
             self._listener.port,
             self._command,
             Relay(self._log_dir, self._launched),
-            joining.command_of(self._launch),
+            self._whole_command,
             self._requests.ask if self._requests else None,
         )
         self._listener.lead_to(self.server.greet)

@@ -152,10 +152,6 @@ def main(argv: list[str], script: str | None = None) -> int:
     # Unless the flag says otherwise, any rank is taken to be able to join any TP group.
     domains = config.domains(world_size)
     topology = cost.job.topology(domains)
-    if refusal := config.splits_a_group(world_size, topology.tp):
-        return _say_no(
-            {"--ntp-spread-spares": refusal}, ["--ntp-spread-spares"], unknown, options.json
-        )
     if not Planner(cost, topology.block).layout(topology, config.failed_ranks):
         reasons = {"--ntp-failed-ranks": "no replica can run without these ranks"}
         return _say_no(reasons, list(reasons), unknown, options.json)

@@ -579,8 +579,6 @@ class Coordinator:
             self.topology = self._layouts.with_chunks(topology)
             if notice := self._layouts.cost_of_a_loss(self.topology):
                 say(notice)
-            if refusal := self.config.splits_a_group(topology.world_size, topology.tp):
-                return self.fail(refusal, code=2)
         self.locate_newcomers()
         layout = self._best_layout()
         is_whole = layout and layout.has_nominal_shape(self.topology)

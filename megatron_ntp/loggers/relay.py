@@ -35,6 +35,8 @@ class Relay:
                 self._held = [each for each in self._held if each.iteration > iteration]
             case m.Exit(code):
                 self._exit_code = code
+                self._pass_on(self._held)
+                self._held = []
 
     def _pass_on(self, reports: list[m.Logged]) -> None:
         lines = defaultdict(list)
@@ -48,7 +50,7 @@ class Relay:
     async def close(self) -> None:
         """If the job goes on, its next coordinator has all that it needs."""
         if self._exit_code is not None:
-            self._pass_on(self._held)
+            self._pass_on(self._held)  # from what was left of the script
         ends = {name: spool.end(self._exit_code) for name, spool in self._spools.items()}
         seconds = 1.0 if self._exit_code is None else _LAST_UPLOAD_SECONDS
         with suppress(TimeoutError):

@@ -88,10 +88,20 @@ def test_the_container_script_gives_srun_its_flags_and_run_the_job(tmp_path):
     assert launch.script == __file__ and {"--bf16", "--enable-ntp"} <= set(launch.arguments)
 
 
+@pytest.mark.parametrize("name", ["deepseek-v3", "mixtral-8x7b"])
+@pytest.mark.parametrize(("env", "asks"), [({}, True), ({"REPLACE_NODE": ""}, False)])
+def test_a_shipped_job_asks_for_nodes_unless_it_is_told_not_to(tmp_path, name, env, asks):
+    command = ["bash", f"configs/{name}.sbatch", tmp_path, __file__]
+    (tmp_path / "squeue").symlink_to("/bin/true")
+    words = words_given_to("srun", command, tmp_path, **env)
+    launch = flags.parse(words[words.index("run") + 1 :], {})
+    assert launch.replace_node == (str(ROOT / "configs/replace_node.sh") if asks else None)
+
+
 def test_a_launch_that_fails_is_not_excused_by_the_last_ones_end(tmp_path):
     (tmp_path / "ntp").mkdir()
     (tmp_path / "ntp/events.jsonl").write_text('{"v": 1, "event": "finished"}\n')
-    script = 'srun() { return 3; }; source configs/launch.sh; ntp_launch "$0"'
+    script = 'srun() { return 3; }; squeue() { :; }; source configs/launch.sh; ntp_launch "$0"'
     assert subprocess.run(["bash", "-c", script, tmp_path], cwd=ROOT).returncode == 3
 
 

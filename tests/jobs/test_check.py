@@ -52,6 +52,25 @@ def test_a_forks_flags_and_values_are_listed_and_the_rest_is_judged(check):
     assert check(16, [*TINY, "--ntp-spairs", "1"], "--json")[0] == 1
 
 
+@pytest.mark.parametrize(
+    "script", [[], ["shared/data/megatron-lm/pretrain_gpt.py"]], ids=["own", "Megatron-LM's"]
+)
+def test_a_real_tokenizer_needs_no_vocab_size(check, script):
+    if not all((ROOT.parent / path).exists() for path in script):
+        pytest.skip("needs ../shared")
+    flags = f"{TINY_GPT} --train-iters 9 --mock-data --tokenizer-type HuggingFaceTokenizer"
+    words = [*(str(ROOT.parent / path) for path in script), *flags.split()]
+    code, result = check(4, [*words, "--tokenizer-model", "on/the/cluster"], "--json")
+    assert code == 0 and any("vocabulary is guessed" in text for text in result["assumptions"])
+
+
+def test_spares_in_each_rack_may_not_part_a_tp_group(check):
+    flags = [*TINY, "--ntp-spread-spares", "--ntp-domain-size"]
+    assert check(12, [*flags, "6", "--ntp-spares", "4"], "--json")[0] == 0
+    code, result = check(12, [*flags, "3", "--ntp-spares", "4"], "--json")
+    assert (code, result["refused"]) == (1, ["--ntp-spread-spares"])
+
+
 def test_a_script_is_asked_for_its_flags_and_does_not_train(check, tmp_path):
     (script := tmp_path / "fork.py").write_text(
         "from megatron.training.arguments import parse_and_validate_args\n"
@@ -85,10 +104,10 @@ def test_megatron_lms_mamba_recipe_is_accepted_and_has_its_published_size(check)
 @pytest.mark.parametrize(
     "flags", ["--hybrid-layer-pattern M*G-ME --moe-latent-size 16", QWEN3_NEXT]
 )
-def test_the_cost_model_counts_a_hybrids_parameters(jobs, check, flags):
+def test_the_cost_model_counts_a_hybrids_parameters(jobs, check, text, flags):
     spec = IN_THIRDS.but(f"{flags} --expert-model-parallel-size 1", tp=1, dp=1, steps=1)
     built = re.search(r"number of parameters on .*: (\d+)", jobs.run(spec, ntp=False).stdout)[1]
-    _, result = check(2, shlex.split(" ".join(spec.words("unused", MOCK_DATA))), "--json")
+    _, result = check(2, shlex.split(" ".join(spec.words("unused", text))), "--json")
     assert result["parameters"] == pytest.approx(int(built), rel=0.02)
 
 

@@ -269,6 +269,7 @@ def installed_files(site):
 def test_the_wheels_launch_scripts_need_no_checkout(site, tmp_path):
     (srun := tmp_path / "srun").write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
     srun.chmod(0o755)
+    (tmp_path / "squeue").symlink_to("/bin/true")
     env = os.environ | {"PYTHONPATH": str(site), "PATH": f"{tmp_path}:{site}/bin:/usr/bin:/bin"}
     script = shutil.copy(installed_files(site) / "configs/tiny.sbatch", tmp_path)  # as Slurm does
     words = subprocess.check_output(

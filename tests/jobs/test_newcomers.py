@@ -40,3 +40,13 @@ def test_a_node_is_asked_for_takes_over_and_a_request_is_withdrawn_at_the_end(jo
     assert column(job, "ranks", "released") == [[2, 3]]
     number, directory, pid = asked.read_text().splitlines()[1].split()
     assert (number, directory) == ("2", str(job.log_dir)) and not psutil.pid_exists(int(pid))
+
+
+def test_each_rack_has_its_own_spare(jobs):
+    spec, flags = Spec(1, 2, 4), "--ntp-domain-size 2 --ntp-spread-spares --ntp-inject-fault 1@3"
+    hosts = {node: {"SLURMD_NODENAME": f"rack{node // 2}-{node % 2}"} for node in range(4)}
+    job = jobs.run(spec, flags, spares=2, nodes=4, env_by_node=hosts)
+    started = sorted((event["rank"], event["host"]) for event in job.events("rank_started"))
+    assert [host for _, host in started] == ["rack0-0", "rack1-0", "rack0-1", "rack1-1"]
+    assert column(job, "tp_sizes") == [[1, 1]] * 4
+    assert_same_curve(job, jobs.stock(spec))

@@ -5,7 +5,9 @@ import json
 from contextlib import asynccontextmanager, suppress
 
 import pytest
+from msgspec.structs import replace
 
+from megatron_ntp.agent import environment, flags
 from megatron_ntp.config import NtpConfig
 from megatron_ntp.coordinator.election import Election
 from megatron_ntp.coordinator.lease import Lease
@@ -62,6 +64,25 @@ def test_nothing_is_read_before_the_proof(tmp_path, secret, is_admitted):
             assert bool(server.coordinator.roster.addresses) == is_admitted
 
     asyncio.run(run())
+
+
+def test_a_task_that_rejoins_is_told_the_local_rank_of_the_lost_one(tmp_path):
+    async def run():
+        async with serving(tmp_path) as (server, connect):
+            await connect(join(0))
+            second = m.Join(m.VERSION, 1, 2, 1, replace(ADDRESS, first_local_rank=1), 2)
+            _, _, writer = await connect(wire.OPENING.encode(second))
+            writer.close()
+            while not server.coordinator.roster.lost:
+                await asyncio.sleep(0.01)
+            alone = m.Join(m.VERSION, None, 2, 1, ADDRESS, 3, is_newcomer=True)
+            return (await connect(wire.OPENING.encode(alone)))[0]
+
+    welcome, launch = asyncio.run(run()), flags.parse([], {})
+    assert (
+        environment.identity(welcome.agent, launch, NtpConfig(), welcome, False)["LOCAL_RANK"]
+        == "1"
+    )
 
 
 @pytest.mark.parametrize(

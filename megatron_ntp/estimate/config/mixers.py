@@ -17,6 +17,8 @@ class Mixer(NamedTuple):
     """Of heads that share what writes to their states and reads them: B and C, or a key head."""
     state_size: int
     is_delta_net: bool
+    taps: int = 4
+    """Of its convolution."""
 
     @property
     def inner(self) -> int:
@@ -60,7 +62,8 @@ def mixers_in(blocks: str, flags: Mapping[str, Any], hidden: int) -> tuple[Mixer
         heads, size, groups, state = (
             a or b for a, b in zip(given, (32, 128, 16, 128), strict=True)
         )
-        mixers.append(Mixer(heads, size, groups, state, is_delta_net=True))
+        taps = flags.get("linear_conv_kernel_dim") or 4
+        mixers.append(Mixer(heads, size, groups, state, is_delta_net=True, taps=taps))
     for mixer in (mixer for mixer in mixers if not mixer.heads or mixer.heads % mixer.groups):
         flag = "linear-num-key-heads" if mixer.is_delta_net else "mamba-num-groups"
         raise UserError(f"{flag} {mixer.groups} does not divide {mixer.heads} heads")

@@ -229,6 +229,8 @@ class Model:
         share, router = self.share(degree), self.experts * (block == blocks.EXPERTS)
         columns = {blocks.MLP: share.ffn, blocks.EXPERTS: share.shared_ffn}.get(block, 0)
         beside = sum(each.inputs * each.outputs for each in self.matrices(block, degree))
+        if block in (blocks.MAMBA, blocks.DELTA_NET):
+            beside += (mixer := self.mixer(block, degree)).convolved * mixer.taps
         return beside + ((2 + self.gated) * columns + router) * self.hidden
 
     def layer_parameters(self, degree: int, stage: Stage) -> float:

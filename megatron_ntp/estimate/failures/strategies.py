@@ -89,6 +89,14 @@ def _outcome(
     )
 
 
+def _changes(history: History, intervals: _Intervals) -> np.ndarray:
+    """Once a history is skimmed, a repair changes the layout as often as it did before."""
+    is_late = np.maximum.accumulate(history.is_skimmed)
+    return np.where(
+        is_late, intervals.changed[~is_late & ~history.struck].mean(), intervals.changed
+    )
+
+
 def _in_place(
     scenario: Scenario,
     history: History,
@@ -99,9 +107,7 @@ def _in_place(
     """A fault undoes half a snapshot interval on average. It and each regrowth stall the job."""
     recovery, times, saves = scenario.recovery, history.times, scenario.saves
     undone = scenario.job.snapshot_interval * scenario.step_seconds / 2
-    stalls = np.where(
-        history.struck, 1, (intervals.changed | history.is_skimmed) * stalls_at_a_return
-    )
+    stalls = np.where(history.struck, 1, _changes(history, intervals) * stalls_at_a_return)
     stalls = stalls * scenario.reconfigure_seconds
     stalls = stalls + history.struck * (recovery.detection_seconds + undone)
     # A job that could not run at all has to be launched, as it was at first.

@@ -1,5 +1,6 @@
 """Judges a job's options, under the names of Megatron-LM's flags, by the table of features."""
 
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -46,7 +47,11 @@ def _layout_problems(args: Any, config: NtpConfig) -> dict[str, str]:
     problems, tp = {}, args.tensor_model_parallel_size
     if config.min_tp_size > tp:
         problems["--ntp-min-tp-size"] = f"it is above the TP degree, {tp}"
-    if config.domain_size and config.domain_size % tp:
+    if config.spread_spares:
+        size = config.training_in_a_domain(int(os.environ["WORLD_SIZE"]) + config.spares)
+        if size % tp:
+            problems["--ntp-spread-spares"] = f"a domain's other {size} ranks are not TP{tp} groups"
+    elif config.domain_size and config.domain_size % tp:
         problems["--ntp-domain-size"] = f"TP groups of {tp} would cross domains"
     if config.batch_policy != "exact" and args.dataloader_type == "cyclic":
         problems["--ntp-batch-policy"] = "the cyclic loader can resume only after whole batches"
