@@ -20,7 +20,7 @@ demo: setup
 	$(PYTHON) scripts/demo.py $(if $(TEXT),--text "$(TEXT)")
 
 test: setup
-	$(PYTHON) -m pytest -m "not job and not slow" $(ARGS)
+	$(PYTHON) -m pytest -m "not job and not slow" -n 2 --dist loadgroup $(ARGS)
 
 test-jobs: setup-tests
 	$(PYTHON) -m pytest -m "job and not slow" $(ARGS)

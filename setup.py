@@ -11,10 +11,8 @@ FILES = (
     "deploy/*",
     "pyproject.toml",
     "requirements.txt",
-    "scripts/gpu_*",
-    "scripts/jobs.py",
-    "scripts/prepare_text.py",
-    "scripts/warm.py",
+    "scripts/gpu_check.sh",
+    "scripts/*.py",
     "tests/conftest.py",
     "tests/jobs/*.py",
 )

@@ -70,7 +70,7 @@ def measure_snapshot(layer: Callable[[], None], scale: int) -> None:
         from megatron_ntp.snapshots.store import MirrorClient, MirrorStore
     numel = 69_000_000 // scale**2  # a rank's shard of 70B at TP8 PP4 DP32
     tensors = {key: torch.randn(numel, device=device.current()) for key in ("", "m", "v")}
-    state = SimpleNamespace(buffers=[], held={"p": Held((0, numel), tensors)})
+    state = SimpleNamespace(buffers={}, held={"p": Held((0, numel), tensors)})
     param = ParamInfo("p", (numel, 1), None, (1,), False, 0, (0, numel), Grid(1, 1, 1))
     shards = StageShards(1, [numel], [param])
     store = MirrorStore(wire.listen("127.0.0.1"), "token")

@@ -23,6 +23,9 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.parent.name in ("jobs", "gpu_path") and not item.get_closest_marker("quick"):
             item.add_marker("job")
+        # `make test` has two workers, and one of them runs all that starts ranks.
+        if item.path.parent.name == "jobs" or item.path.name == "test_plans_for_real.py":
+            item.add_marker(pytest.mark.xdist_group("ranks"))
 
 
 @pytest.fixture(scope="session", autouse=True)

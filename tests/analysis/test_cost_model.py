@@ -1,3 +1,5 @@
+from functools import cache
+
 import pytest
 
 import published_runs as published
@@ -14,6 +16,15 @@ from megatron_ntp.units import GIB
 @pytest.fixture
 def llama(configs):
     return load_config(configs / "llama3-70b.yaml").arguments
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _estimate_each_published_run_once():
+    with pytest.MonkeyPatch.context() as patch:
+        for group in (published.FITTED, published.HELD_OUT_DENSE, published.HELD_OUT_MIXTURES):
+            for title, source in group.items():
+                patch.setitem(group, title, cache(lambda source=source: list(source())))
+        yield
 
 
 def test_step_times_of_runs_that_the_model_was_not_fitted_to():

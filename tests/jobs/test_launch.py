@@ -283,8 +283,10 @@ def test_the_wheels_launch_scripts_need_no_checkout(site, tmp_path):
 def test_the_wheels_gpu_check_needs_no_checkout(site, tmp_path):
     env = os.environ | {"PYTHONPATH": str(site), "PYTHON": sys.executable}
     command = [ROOT / "scripts/as_on_gpu", installed_files(site) / "scripts/gpu_check.sh"]
-    subprocess.run([*command, "regrow", "measure"], cwd=tmp_path, env=env, check=True, timeout=400)
-    assert (tmp_path / "gpu-check/summary.txt").read_text().count(" passed ") == 2
+    subprocess.run(
+        [*command, "regrow", "experts", "measure"], cwd=tmp_path, env=env, check=True, timeout=400
+    )
+    assert (tmp_path / "gpu-check/summary.txt").read_text().count(" passed ") == 3
 
 
 def test_a_wheel_installed_elsewhere_trains_through_a_fault(site, tmp_path):

@@ -36,9 +36,7 @@ def test_through_the_loss_of_the_rank_that_logs_and_of_the_coordinator(jobs, tmp
     flags += f" --log-progress --save {tmp_path}/saved --save-interval 1000"
     flags += "" if release else " --wandb-entity team --wandb-run-id chosen"
     flags += " --log-timers-to-tensorboard --ntp-inject-fault 2@3"
-    job = jobs.start(
-        spec, flags, nodes=3, launch="--respawn-after 0", env=env, probe={"pace": 0.05}
-    )
+    job = jobs.start(spec, flags, nodes=3, launch="--respawn-after 0", env=env)
     job.wait_for_step(4, [1, 1, 1])
     job.wait_until(lambda: len([*job.log_dir.glob("*.progress")]) == 2)
     job.signal_node(0)
@@ -55,10 +53,10 @@ def test_under_bridge(jobs, tmp_path):
     logger |= {"tensorboard_dir": f"{tmp_path}/board", "log_progress": True}
     saves = {"save": f"{tmp_path}/saved", "save_interval": 2}
     spec, env = (
-        BridgeSpec(2, 2, 6, fields(logger=logger, checkpoint=saves)),
+        BridgeSpec(3, 2, 6, fields(logger=logger, checkpoint=saves)),
         offline_wandb.environment(tmp_path),
     )
     env["PYTHONPATH"] = f"{spec.environment()['PYTHONPATH']}:{env['PYTHONPATH']}"
-    job = jobs.run(spec, "--ntp-inject-fault 3@4", env=env)
+    job = jobs.run(spec, "--ntp-inject-fault 5@4", env=env)
     assert_each_step_once(job, tmp_path)
     assert "refused" not in job.stderr and "failed to log" not in job.stdout

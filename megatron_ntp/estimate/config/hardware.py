@@ -1,5 +1,6 @@
 """A GPU and its links, as data."""
 
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -37,6 +38,7 @@ class Hardware(Settings, frozen=True, kw_only=True):
         return replace(self, domain_size=size) if size else self
 
 
+@cache
 def built_in_hardware() -> dict[str, Any]:
     return read_yaml(Path(__file__).with_name("hardware.yaml"))
 
@@ -59,6 +61,7 @@ def load_hardware(name: str, folder: Path = Path()) -> Hardware:
         entries = read_yaml(folder / name)
     else:
         raise UserError(f"hardware {name!r} is neither a file nor one of {', '.join(built_in)}")
+    entries = dict(entries)
     while base := entries.pop("base", None):
         entries = built_in[base.choice(built_in)].section() | entries
     return read_settings(Hardware, entries, name)
