@@ -32,6 +32,8 @@ ADDED_TO = {"simulate": {"refused"}, "plan": {"notes"}}
 
 
 def without(added, value):
+    if isinstance(value, list):
+        return [without(added, item) for item in value]
     if not isinstance(value, dict):
         return value
     return {key: without(added, item) for key, item in value.items() if key not in added}
