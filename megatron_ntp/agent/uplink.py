@@ -225,10 +225,8 @@ class Uplink:
                 join.members, join.memory, join.command = self._members, memory, self._command
                 if self._launch.rejoin and not memory:
                     number = os.environ.get(node_request.NUMBER, "")
-                    join.is_newcomer, join.request = (
-                        True,
-                        int(number) if number.isdecimal() else None,
-                    )
+                    join.is_newcomer = True
+                    join.request = int(number) if number.isdecimal() else None
                 writer.write(wire.OPENING.encode(join))
                 if (answer := await wire.REPLY.read(reader)) is None:
                     raise ConnectionResetError("the coordinator closed the connection")

@@ -244,7 +244,8 @@ class Coordinator:
         if not self.can_run_without({rank}):
             return f"the model cannot run without rank {rank}"
         self.marks.drained.add(rank)
-        self.marks.sick |= {rank} if cause else set()
+        if cause:
+            self.marks.sick.add(rank)
         if is_slow:
             self.retries.schedule(rank, _TIMEOUTS_OUT_IF_SLOW * self.config.hang_timeout)
         self.log("drained", **self.roster.whereabouts([rank]), cause=cause)

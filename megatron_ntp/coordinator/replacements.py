@@ -8,10 +8,10 @@ from typing import Protocol
 from megatron_ntp.coordinator import newcomers
 from megatron_ntp.coordinator.machine import Coordinator
 from megatron_ntp.coordinator.states import Running
+from megatron_ntp.units import HOUR
 
 MOST_OPEN = 8
 MOST_IN_AN_HOUR = 24
-_HOUR = 3600.0
 _LOOK_SECONDS = 1.0
 _FIRST_PAUSE = 10.0
 
@@ -79,7 +79,7 @@ class Replacements:
         return [machine for machine in machines if agents.isdisjoint(machine)]
 
     def _may_ask(self, now: float) -> bool:
-        is_at_limit = len(self._asked_at) == MOST_IN_AN_HOUR and self._asked_at[0] > now - _HOUR
+        is_at_limit = len(self._asked_at) == MOST_IN_AN_HOUR and self._asked_at[0] > now - HOUR
         return now >= self._paused_until and not is_at_limit
 
     def _open(self, tasks: int) -> None:
@@ -94,7 +94,7 @@ class Replacements:
         for number, request in list(self._running.items()):
             if cause := request.failure():
                 self._close(number, cause)
-                self._paused_until, self._pause = now + self._pause, min(2 * self._pause, _HOUR)
+                self._paused_until, self._pause = now + self._pause, min(2 * self._pause, HOUR)
 
     def _withdraw(self, number: int) -> None:
         if request := self._running.get(number):

@@ -31,9 +31,8 @@ class Signals:
         fatal = next((each for each in self.heard.values() if not each.is_exit_signal), None)
         if job.has_ended or not self.heard or (self.is_ending and not fatal):
             return
-        if job.config.enabled and 2 * len((own := self._own_agents()) & self.heard.keys()) <= len(
-            own
-        ):
+        own = self._own_agents()
+        if job.config.enabled and 2 * len(own & self.heard.keys()) <= len(own):
             if job.clock() <= self._deadline:
                 return
             self._deadline = math.inf
