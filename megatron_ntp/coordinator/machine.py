@@ -587,7 +587,11 @@ class Coordinator:
             self.marks.dropped = set()  # their ranks may make a team whole again
             layout = self._best_layout()
         expected = verdict.respawned | self.marks.absent
-        if expected and not (layout and layout.has_nominal_shape(self.topology)):
+        must_wait = not (layout and layout.has_nominal_shape(self.topology))
+        if verdict.retry and verdict.retry[0] == "checkpoint":
+            # To take a rank in later would need the mirror, which has just been of no use.
+            expected, must_wait = expected | self.roster.returning, True
+        if expected and must_wait:
             state.waiting, self.marks.absent = expected, set()
             self.warm_ups.forget(expected)
             return self.watchdog.starting_processes()

@@ -598,6 +598,9 @@ if "flaw" in PROBE:
     plant_flaw(**PROBE["flaw"])
 if "restore_fails" in PROBE:
     fail_restores(**PROBE["restore_fails"])
+if "slow_to_restart" in PROBE:
+    time.sleep(PROBE["slow_to_restart"] * (DIRECTORY / f"started-{RANK}").exists())
+    (DIRECTORY / f"started-{RANK}").touch()
 if PROBE.get("clean_up_fails") == RANK:
     from megatron_ntp.compat.mcore import ddp
 

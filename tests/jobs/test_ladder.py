@@ -27,10 +27,12 @@ def test_a_restore_that_fails_is_tried_again(jobs, times, last_layout):
 @pytest.mark.quick
 def test_a_mirror_that_cannot_be_restored_gives_way_to_the_checkpoint(jobs):
     spec = SPEC.but("--save-interval 4", saves=True)
-    job = jobs.run(spec, FAULT, probe={"restore_fails": {}})
+    job = jobs.run(spec, FAULT, probe={"restore_fails": {}, "slow_to_restart": 3})
     assert column(job, "how", "retry") == RUNGS and blamed(job) == [1]
     resumed = job.events("reconfigured")[0]
     assert (resumed["source"], resumed["iteration"]) == ("checkpoint", 5)
+    # The new process has been waited for: to take it in later would need the mirror.
+    assert resumed["missing_ranks"] == [1]
     last_runs = {step["iteration"]: step["loss"] for step in job.events("step")}
     assert list(last_runs.values()) == pytest.approx(column(jobs.stock(SPEC), "loss"), abs=1e-4)
 
