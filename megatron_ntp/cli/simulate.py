@@ -37,7 +37,7 @@ from megatron_ntp.views import simulation as simulation_views
 
 _USUAL_SHARE_DOWN = 0.002
 _RANKS_PLACED_IN_A_FAULTS_TIME = 130
-_FAULTS_WANTED = 4_000  # Over all runs. A large cluster varies little from run to run.
+_FEWEST_REPAIR_TIMES = 12  # In a period, as a run begins with no GPU down.
 _MOST_RUNS = 1000
 
 
@@ -71,7 +71,7 @@ def _effort(job: Job) -> float:
 
 
 def _runs(asked: int | None, faults: float, job: Job) -> int:
-    runs = asked or min(30, max(3, int(_FAULTS_WANTED / max(faults * _effort(job), 1))))
+    runs = asked or min(30, max(3, int(simulator.FAULTS_WANTED / max(faults * _effort(job), 1))))
     at_most("--runs", runs, _MOST_RUNS)
     if runs * faults > simulator.MOST_FAULTS:
         problem = f"{runs} runs would have {runs * faults:,.0f} faults, and the limit is"
@@ -135,15 +135,21 @@ def _draw(
 def _by_what_a_fault_takes(
     scenario: Scenario, failures: Failures, first: list[History], names: Sequence[str], seed: int
 ) -> dict[str, dict[str, float]]:
-    """The faults of these `first` runs, and the same ones with the least and the most GPUs."""
+    """The faults of these `first` runs, and the same ones with the least and the most GPUs.
+
+    Where those are very many, a shorter period stands in for them.
+    """
+    whole, daily = float(first[0].times[-1]) / DAY, failures.per_gpu_day * scenario.job.world_size
+    repairs = _FEWEST_REPAIR_TIMES * failures.hardware_repair_days
+    days = min(whole, max(repairs, simulator.FAULTS_WANTED / (daily or 1)))
 
     def drawn(**changes: Any) -> list[History]:
-        days, rng = float(first[0].times[-1]) / DAY, np.random.default_rng(seed)
+        rng = np.random.default_rng(seed)
         return _draw(scenario, replace(failures, **changes), days, len(first), rng)
 
     cases = {
         "one GPU": drawn(node_share=0.0, blast_radius=1),
-        "as assumed": first,
+        "as assumed": first if days == whole else drawn(),
         "its server": drawn(node_share=1.0),
     }
     return {case: simulator.goodputs(scenario, runs, names) for case, runs in cases.items()}

@@ -4,6 +4,8 @@ An interleaved pipeline runs them in groups, and neither a group nor the last on
 be shorter than the pipeline. Longer groups allow more counts, but keep more activations alive.
 """
 
+from functools import lru_cache
+from itertools import chain
 from typing import NamedTuple, Self
 
 GROWTHS = (1 / 2, 1 / 8)
@@ -36,9 +38,10 @@ class Granularity(NamedTuple):
 
     def group_for(self, count: int) -> int:
         """The job's own if that will do, and else the shortest."""
-        sizes = (self.group, *range(self.least, count + 1))
+        sizes = chain([self.group], range(self.least, count + 1))
         return next(s for s in sizes if s <= count and not 0 < count % s < self.least)
 
+    @lru_cache(maxsize=4096)  # noqa: B019 - three numbers, compared by value
     def allows(self, count: int) -> bool:
         return count >= self.least and self.group_for(count) <= self.longest_group
 

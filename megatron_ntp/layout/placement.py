@@ -170,13 +170,13 @@ def ranks_in_stage(replicas: Sequence[Replica], stage: int) -> list[int]:
 class _Groups:
     """The live members of each TP group, as ranks move between groups of one domain."""
 
-    def __init__(self, topology: Topology, taken: Collection[int], settled: set[int]) -> None:
+    def __init__(self, topology: Topology, taken: set[int], settled: set[int]) -> None:
         """`taken` ranks cannot be used, and `settled` groups need none."""
         self.topology = topology
-        self.members = [
-            [rank for rank in self._launched(group) if rank not in taken]
-            for group in range(topology.pp * topology.dp)
-        ]
+        ranks = range(topology.nominal_size)
+        self.members = [*map(list, batched(ranks, topology.tp))]
+        for rank in (rank for rank in taken if rank in ranks):
+            self.members[rank // topology.tp].remove(rank)
         stages: Iterable[Sequence[int]] = batched(range(len(self.members)), topology.dp)
         if topology.pipelines_first:
             peers = list(batched(range(len(self.members)), topology.team))
@@ -190,12 +190,14 @@ class _Groups:
         """From those of `topology.in_blocks()`. A rank stays in its own TP group if it can."""
         if (size := topology.block) == 1:
             return self
-        groups = _Groups(topology, (), set())
+        groups = _Groups(topology, set(), set())
         groups._order = [
             [block * size + index for block in self.stage(stage) for index in range(size)]
             for stage in range(topology.pp)
         ]
         for block, members in enumerate(self.members):
+            if members == [*self._launched(block)]:
+                continue
             own = range(block * size, (block + 1) * size)
             for group in own:
                 groups.members[group] = [r for r in members if r // topology.tp == group]
@@ -219,16 +221,20 @@ class _Groups:
         groups, members = self._order[stage], self.members
         if self.topology.team == 1:
             return sorted(groups, key=lambda group: -len(members[group]))
-
-        def degree(peers: Sequence[int]) -> int:
-            return min(len(members[group]) for group in peers)
-
+        cp, size = self.topology.cp, self.topology.team // self.topology.cp
+        peers = [*batched(groups, cp)]
+        degrees = [*map(min, batched([len(members[group]) for group in groups], cp))]
         teams = [
-            sorted(batched(team, self.topology.cp), key=degree, reverse=True)
-            for team in batched(groups, self.topology.team)
+            sorted(team, key=degrees.__getitem__, reverse=True)
+            for team in batched(range(len(peers)), size)
         ]
-        teams.sort(key=lambda team: sum(map(degree, team)), reverse=True)
-        return [group for team in teams for peers in team for group in peers]
+        teams.sort(key=lambda team: sum(map(degrees.__getitem__, team)), reverse=True)
+        return [group for team in teams for index in team for group in peers[index]]
+
+    def damaged(self, stage: int) -> list[int]:
+        """Those of `stage` that lack a rank, in its order."""
+        tp = self.topology.tp
+        return [group for group in self.stage(stage) if len(self.members[group]) < tp]
 
     def make_one_team_whole(self, stage: int) -> None:
         """One team must be healthy, so the best trades groups with the worst, or takes ranks."""
@@ -296,9 +302,9 @@ def _regroup(
     spares = [rank for group in sorted(settled) for rank in groups.members[group]]
     spares += [r for r in range(topology.nominal_size, topology.world_size) if r not in taken]
     for stage in range(topology.pp):
-        for group in groups.stage(stage):
+        for group in groups.damaged(stage) if spares else ():
             groups.top_up(group, spares)
-        for group in reversed(groups.stage(stage)):
+        for group in reversed(groups.damaged(stage)) if spares else ():
             groups.relocate(group, spares)
         if not kept:
             groups.make_one_team_whole(stage)

@@ -14,6 +14,8 @@ from megatron_ntp.estimate.failures.damage import Cluster, follow
 from megatron_ntp.estimate.failures.outages import Blocks, Outage, draw
 from megatron_ntp.estimate.failures.restarts import launches
 from megatron_ntp.estimate.failures.scenario import Saves, Scenario
+from megatron_ntp.estimate.failures.spares import Pool
+from megatron_ntp.estimate.failures.strategies import pool_of
 from megatron_ntp.layout.placement import Topology
 
 RECOVERY = Recovery(
@@ -47,7 +49,9 @@ def test_each_strategy_on_one_fault_by_hand(scenario, history):
     spares = strategies.hot_spares(scenario, history, pool=1)
     assert simulator.goodput(scenario, history, spares) == pytest.approx(3885 / 4000 * 4 / 6)
     # Saves come every 200 s and take 5. The fault loses the last 80 s, and all until the repair.
-    restart = strategies.restart(scenario, history, spares=0, is_async=False)
+    restart = strategies.restart(
+        scenario, history, pool_of(scenario, history), spares=0, is_async=False
+    )
     assert restart.work == pytest.approx(800 + (900 - 4 * 5))
     busy, up = 4 * 900 + 3 * 1985 + 4 * 990, 4 * 4000 - 2000
     assert ntp.joules == pytest.approx(700 * (busy + 0.15 * (up - busy)))
@@ -55,7 +59,9 @@ def test_each_strategy_on_one_fault_by_hand(scenario, history):
 
 def test_both_sides_wait_for_the_queue_by_hand(scenario, history):
     scenario.recovery = replace(RECOVERY, queue_hours=0.1)
-    restart = strategies.restart(scenario, history, spares=0, is_async=False)
+    restart = strategies.restart(
+        scenario, history, pool_of(scenario, history), spares=0, is_async=False
+    )
     assert restart.work == pytest.approx(800 + (3000 - 360 - 100 - 12 * 5))
     # The newcomer queues and starts. One stall takes it in, and one lets the damaged node go.
     ntp = strategies.ntp_from_queue(scenario, history)
@@ -76,7 +82,7 @@ def test_a_restart_needs_all_its_nodes(scenario, spares, wait, starts, ends):
     history = follow(
         scenario.cluster(), [Outage(a, b, range(g, g + 1)) for a, b, g in faults], 1000
     )
-    found = launches(history, unit=1, gpus=4, spares=spares, queue_wait=wait)
+    found = launches(Pool(history, unit=1, gpus=4), spares, wait)
     assert (found.starts.tolist(), found.ends.tolist()) == (starts, ends)
 
 
@@ -98,12 +104,12 @@ def test_a_long_history_is_skimmed_to_nearly_the_same_result(configs, monkeypatc
     config = load_config(configs / "llama3-70b.yaml", ["failures.per-gpu-day=0.002"])
     scenario = Scenario(CostModel(config.job(), config.hardware), config.recovery, Saves())
 
-    def simulated(most_kinds):
-        monkeypatch.setattr(damage, "_MOST_KINDS", most_kinds)
+    def simulated(looks):
+        monkeypatch.setattr(damage, "_LOOKS_AT_A_FAULT_A_DAY", looks)
         history = simulator.model_history(scenario, config.failures, 200, np.random.default_rng(0))
         return history.is_skimmed.mean(), strategies.shrink_in_place(scenario, history, "ntp")
 
-    (none, whole), (most, skimmed) = simulated(10_000), simulated(100)
+    (none, whole), (most, skimmed) = simulated(10**6), simulated(200)
     assert none == 0 and most > 0.5
     assert skimmed.work == pytest.approx(whole.work, rel=0.003)
 

@@ -38,7 +38,7 @@ def test_one_fault_and_one_spare_node_by_hand(configs):
     ntp = strategies.ntp_with_spares(scenario, history, pool)(1)
     assert (ntp.gpus, ntp.work) == (24, pytest.approx((4000 - 100 - 4 - 10 - 1) / 1.01))
     # Saves come every 200 s, stall for 5, and count 15 s later. The fault loses 80 s.
-    restart = strategies.restart(scenario, history, spares=1, is_async=True)
+    restart = strategies.restart(scenario, history, pool, spares=1, is_async=True)
     assert (restart.gpus, restart.work) == (24, pytest.approx(800 + 2896 - 14 * 5))
 
 

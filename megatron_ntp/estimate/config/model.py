@@ -1,8 +1,8 @@
 """A model's shape, taken from Megatron's flags, and each rank's share of it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, NamedTuple, Self
 
 from megatron_ntp.errors import UserError
@@ -233,10 +233,14 @@ class Model:
             beside += (mixer := self.mixer(block, degree)).convolved * mixer.taps
         return beside + ((2 + self.gated) * columns + router) * self.hidden
 
+    @cached_property
+    def _parameters_of(self) -> Callable[[str, int], int]:
+        return cache(self._block_parameters)
+
     def layer_parameters(self, degree: int, stage: Stage) -> float:
         """What one rank holds of these layers, routed experts aside."""
         return sum(
-            count * self._block_parameters(block, degree)
+            count * self._parameters_of(block, degree)
             for kind, count in stage.kinds
             for block in kind
         )

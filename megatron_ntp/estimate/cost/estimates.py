@@ -52,6 +52,8 @@ class CostModel:
         self.timing = cache(lambda team: Timing(self._run_by(team), hardware, team))
         self.gpu_bytes = cache(self._gpu_bytes)
         self.pace = cache(self._pace)
+        self._copies = cache(job.copies)
+        self._growth = cache(self._growth_of_groups)
         self._update = cache(lambda team, *counts: self.timing(team).update_seconds(*counts))
         each, bubble = self.timing(job.whole).pipeline
         self.full_share_seconds = job.microbatches * each + bubble
@@ -76,7 +78,7 @@ class CostModel:
         return self.pace(team).seconds(self.job.microbatches * replicas) / self.full_share_seconds
 
     def _degraded_copies(self, layout: TeamCounts) -> tuple[float, ...]:
-        return tuple(sum(self.job.copies(team)[i] * n for team, n in layout[1:]) for i in (0, 1))
+        return tuple(sum(self._copies(team)[i] * n for team, n in layout[1:]) for i in (0, 1))
 
     def step(
         self,
@@ -91,7 +93,7 @@ class CostModel:
         job = self.job
         teams, counts = zip(*layout, strict=True)
         update = self._update(*layout[0], self._degraded_copies(layout))
-        growth = self._growth_of_groups(*layout[0])
+        growth = self._growth(*layout[0])
 
         def in_step(pace: Pace) -> Pace:
             granularity = pace.granularity

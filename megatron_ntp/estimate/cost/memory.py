@@ -97,7 +97,8 @@ def _rank_bytes(
         passing += (model.value_bytes + 4 * (1 + model.mtp_layers)) * logits
     if team.is_degraded:
         return total + passing + DEGRADED_STAGING_BYTES
-    total += _staging_bytes(job, team, stage, healthy, degraded_copies)
+    if any(degraded_copies):
+        total += _staging_bytes(job, team, stage, healthy, degraded_copies)
     shard = shard_parameters(job, team, stage, healthy)
     state = (job.state_bytes - 4 * (model.value_bytes == 4)) * (1 - job.offloaded_state)
     # 16-bit gradients are widened for the optimizer's step, when the activations are gone.

@@ -26,7 +26,7 @@ class Shapes:
     def __init__(self, cost: CostModel, block: int) -> None:
         """`block` is the topology's."""
         self._cost, self._job, self._block = cost, cost.job, block
-        self.degraded = cache(self._degraded)
+        self.degraded, self.as_placed = cache(self._degraded), cache(self._as_placed)
         self._variants = cache(self._list_variants)
         whole = cost.gpu_bytes(cost.job.whole, cost.job.teams)
         self._is_misjudged = whole > cost.hardware.memory_bytes
@@ -92,7 +92,7 @@ class Shapes:
             return next((each for each in options if size(each) <= self._capacity), None)
         return next(each for each in options if size(each) <= self._comfortable)
 
-    def as_placed(self, remains: Remains) -> TeamShape | None:
+    def _as_placed(self, remains: Remains) -> TeamShape | None:
         """In the launched stages."""
         team = self._job.team_of(remains.degrees, True, self._job.min_tp)
         if not team.ranks:

@@ -1,11 +1,11 @@
 """What a set of dead GPUs does to a job's teams, and how that changes over time."""
 
 from bisect import bisect_left
-from collections import Counter
-from collections.abc import Collection, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from itertools import compress, count, islice
+from itertools import compress, count, islice, starmap, zip_longest
 from operator import ne
 
 import numpy as np
@@ -14,11 +14,14 @@ from megatron_ntp.console import with_progress
 from megatron_ntp.estimate.cost.teams import Damage, Remains, placed, sizes_of
 from megatron_ntp.estimate.failures.outages import Outage
 from megatron_ntp.layout.placement import Topology
+from megatron_ntp.units import DAY
 
 type _Stage = tuple[tuple[int, ...], tuple[int, ...]]
 """Of one team: the live ranks of its damaged replicas, and of its damaged blocks."""
 _WHOLE: _Stage = (), ()
-_MOST_KINDS = 1000
+_LOOKS_AT_A_FAULT_A_DAY = 600
+_FEWEST_LOOKS = _FEWEST_REPAIRS_SEEN = 50
+_NEW_PEAK = 1.02
 
 
 @lru_cache(maxsize=4096)
@@ -61,13 +64,12 @@ class _Ranking:
         self._tp = tp
         self._keys: list[tuple[int, int]] = []
         self.teams: list[_Stage] = []
+        self._last_seen: list[_Stage] = []
 
     def _key(self, team: int, stage: _Stage) -> tuple[int, int]:
         return sum(stage[0]) - self._tp * len(stage[0]), -team
 
-    def update(self, team: int, before: _Stage, after: _Stage) -> list[int]:
-        """Returns the places that changed. They are few, as most damage is alike."""
-        old = [*self.teams, _WHOLE]
+    def update(self, team: int, before: _Stage, after: _Stage) -> None:
         if before != _WHOLE:
             at = bisect_left(self._keys, self._key(team, before))
             del self._keys[at], self.teams[at]
@@ -75,7 +77,11 @@ class _Ranking:
             at = bisect_left(self._keys, key := self._key(team, after))
             self._keys.insert(at, key)
             self.teams.insert(at, after)
-        return list(compress(count(), map(ne, old, [*self.teams, _WHOLE])))
+
+    def changed_places(self) -> Iterator[int]:
+        """Since the last call. They are few, as most damage is alike."""
+        old, self._last_seen = self._last_seen, self.teams.copy()
+        return compress(count(), starmap(ne, zip_longest(old, self._last_seen)))
 
 
 class Cluster:
@@ -92,7 +98,9 @@ class Cluster:
         self._spares = range(topology.nominal_size, topology.world_size)
         self.down: dict[int, int] = {}
         """The open faults of each dead GPU."""
-        self._dead_in_group: Counter[int] = Counter()
+        self._dead_in_group: dict[int, int] = {}
+        self._newly_dead: defaultdict[int, int] = defaultdict(int)
+        """In each block, since `damage` was last asked for."""
         # For each team of each stage, the live ranks of its damaged blocks.
         self._groups: dict[int, dict[int, int]] = {}
         self._rankings = [_Ranking(self._blocks.tp) for _ in range(1 if repack else topology.pp)]
@@ -107,6 +115,8 @@ class Cluster:
         return len(self._dead_in_group)
 
     def _stage(self, blocks: dict[int, int]) -> _Stage:
+        if not blocks:
+            return _WHOLE
         replicas = blocks
         if (cp := self._blocks.cp) > 1:
             # The narrowest of each set of context peers comes last, and so stays.
@@ -145,27 +155,34 @@ class Cluster:
 
     def change(self, gpus: range, faults: int) -> int:
         """Open (1) or close (-1) a fault. Returns how many training GPUs went down or came up."""
-        tp, changed = self._blocks.tp, Counter[int]()
+        changed, tp, block = 0, self._topology.tp, self._blocks.tp
         for gpu in gpus:
             before = self.down.pop(gpu, 0)
             if before + faults:
                 self.down[gpu] = before + faults
             if (before and before + faults) or gpu in self._spares:
                 continue
-            changed[gpu // tp] += 1
-            self._dead_in_group[group := gpu // self._topology.tp] += faults
-            if not self._dead_in_group[group]:
-                del self._dead_in_group[group]
-        for block, gpus_in_block in changed.items():
+            changed += 1
+            self._newly_dead[gpu // block] += faults
+            if dead := self._dead_in_group.pop(gpu // tp, 0) + faults:
+                self._dead_in_group[gpu // tp] = dead
+        return changed
+
+    def _catch_up(self) -> None:
+        tp, touched = self._blocks.tp, set()
+        for block, dead in self._newly_dead.items():
+            if not dead:
+                continue
             team = block // self._blocks.team
             blocks = self._groups.setdefault(team, {})
             was = self._stage(blocks)
-            if (size := blocks.pop(block, tp) - faults * gpus_in_block) < tp:
+            if (size := blocks.pop(block, tp) - dead) < tp:
                 blocks[block] = size
-            ranking = self._rankings[0 if self._repack else team // self._teams]
-            for at in ranking.update(team, was, self._stage(blocks)):
-                self._join(at)
-        return changed.total()
+            touched.add(ranking := self._rankings[0 if self._repack else team // self._teams])
+            ranking.update(team, was, self._stage(blocks))
+        self._newly_dead.clear()
+        for at in {at for ranking in touched for at in ranking.changed_places()}:
+            self._join(at)
 
     def _do_spares_cover(self) -> bool:
         """Whether each damaged block can move to whole spares of one domain."""
@@ -176,6 +193,7 @@ class Cluster:
         return sum(map(len, self._groups.values())) <= whole
 
     def damage(self) -> Damage:
+        self._catch_up()
         healthy = self._teams - len(self._joined)
         if healthy and not self._spares:
             return Damage(healthy, self._whole, frozenset(self._degraded.items()))
@@ -210,20 +228,25 @@ class History:
 
 
 def follow(cluster: Cluster, outages: Sequence[Outage], seconds: float) -> History:
-    """Past so many kinds of damage, it looks only at even times, and at each new peak."""
+    """Past so many kinds of damage, it looks only at even times, and at new peaks.
+
+    The more often faults come, the less their sum varies, and the fewer looks it needs.
+    """
     edges = [(outage.start, False, i) for i, outage in enumerate(outages)]
     edges += [(outage.end, True, i) for i, outage in enumerate(outages)]
     edges = sorted(edge for edge in edges if edge[0] < seconds)
     times = np.array([0.0, *(edge[0] for edge in edges), seconds])
-    has_a_look = np.diff(times // (seconds / _MOST_KINDS))[1:] > 0
-    damages, index, peak = {cluster.damage(): 0}, 0, 0
+    daily = max(len(outages), 1) / (seconds / DAY)
+    most = max(_FEWEST_LOOKS, _LOOKS_AT_A_FAULT_A_DAY / daily)
+    has_a_look = (np.diff(times // (seconds / most))[1:] > 0).tolist()
+    damages, index, peak, repairs = {cluster.damage(): 0}, 0, 0, 0
     rows = [(False, 0, 0, 0, False)]
     for n, (_, repaired, i) in enumerate(with_progress(edges, "faults and repairs of one run")):
         struck = cluster.change(outages[i].gpus, -1 if repaired else 1) > 0 and not repaired
-        looks = len(damages) < _MOST_KINDS or has_a_look[n] or cluster.damaged_groups > peak
-        if looks:
-            index = damages.setdefault(cluster.damage(), len(damages))
-        peak = max(peak, cluster.damaged_groups)
-        rows.append((struck, index, cluster.damaged_groups, len(cluster.down), not looks))
+        damaged, repairs = cluster.damaged_groups, repairs + repaired
+        is_early = len(damages) < most or repairs <= _FEWEST_REPAIRS_SEEN
+        if looks := is_early or has_a_look[n] or damaged > peak * _NEW_PEAK:
+            index, peak = damages.setdefault(cluster.damage(), len(damages)), max(peak, damaged)
+        rows.append((struck, index, damaged, len(cluster.down), not looks))
     strikes, indices, damaged_groups, down, skimmed = map(np.array, zip(*rows, strict=True))
     return History(times, strikes, list(damages), indices, damaged_groups, down, outages, skimmed)

@@ -14,13 +14,15 @@ from megatron_ntp.estimate.failures import strategies
 from megatron_ntp.estimate.failures.damage import History, follow
 from megatron_ntp.estimate.failures.outages import Blocks, draw, replay
 from megatron_ntp.estimate.failures.scenario import Scenario
-from megatron_ntp.estimate.failures.spares import Pool, best_size
+from megatron_ntp.estimate.failures.spares import best_size
 from megatron_ntp.estimate.failures.strategies import Outcome
 from megatron_ntp.estimate.failures.trace import Trace
 from megatron_ntp.units import DAY, HOUR
 
 MOST_FAULTS = 2_000_000
 """Over all runs."""
+FAULTS_WANTED = 4_000
+"""Over all runs. A large cluster varies little from run to run."""
 SHARES_DOWN = (0.001, 0.002, 0.004, 0.01)
 _SNAPSHOT_GPUS = 1_000_000  # Over all draws. A large cluster varies little between them.
 _JOULES_PER_MWH = 3.6e9
@@ -60,29 +62,34 @@ def confidence_interval(shares: Sequence[float]) -> list[float]:
 
 
 def _at_best_pool(scenario: Scenario, histories: Sequence[History], name: str) -> list[Outcome]:
-    training = scenario.job.world_size - scenario.job.spares
-    pools = [Pool(history, scenario.spare_gpus, training) for history in histories]
+    pools = [strategies.pool_of(scenario, history) for history in histories]
     runs: list[Callable[[int], Outcome]] = [
         strategies.ntp_with_spares(scenario, history, pool)
         if name == "ntp-with-spares"
-        else partial(strategies.restart, scenario, history, is_async=True)
+        else partial(strategies.restart, scenario, history, pool, is_async=True)
         for history, pool in zip(histories, pools, strict=True)
     ]
 
-    def outcomes(size: int) -> list[Outcome]:
-        return [run(size) for run in with_progress(runs, f"runs of {name} at {size}")]
+    enough = runs[: math.ceil(FAULTS_WANTED / max(len(histories[0].outages), 1))]
+
+    def work_per_gpu(size: int) -> float:
+        outcomes = (run(size) for run in with_progress(enough, f"runs of {name} at {size}"))
+        return fmean(each.work / each.gpus for each in outcomes)
 
     peak = max(int(pool.damaged.max()) for pool in pools)
     most = peak + peak // 4 + 1  # as spares fail too
-    return outcomes(best_size(lambda size: fmean(o.work / o.gpus for o in outcomes(size)), most))
+    size = best_size(work_per_gpu, most)
+    return [run(size) for run in runs]
 
 
 def _outcomes(scenario: Scenario, histories: Sequence[History], name: str) -> list[Outcome]:
     if name.endswith("with-spares"):
         return _at_best_pool(scenario, histories, name)
     if name == "checkpoint-restart":
+        is_async = scenario.saves.is_async
         return [
-            strategies.restart(scenario, each, 0, scenario.saves.is_async) for each in histories
+            strategies.restart(scenario, each, strategies.pool_of(scenario, each), 0, is_async)
+            for each in histories
         ]
     if name == "ntp-from-queue":
         return [strategies.ntp_from_queue(scenario, history) for history in histories]

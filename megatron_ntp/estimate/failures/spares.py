@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import cache
 from itertools import cycle, islice
+from operator import itemgetter
 
 import numpy as np
 
@@ -33,15 +34,18 @@ class Pool:
     """Counts in units of `unit` GPUs, for each interval of a history."""
 
     def __init__(self, history: History, unit: int, gpus: int) -> None:
-        self._times, self._period, self._units = (
-            history.times[:-1],
-            history.times[-1],
-            -(-gpus // unit),
-        )
+        self._times, self.period = history.times[:-1], history.times[-1]
+        self._units = -(-gpus // unit)
+        self.outages = [
+            (start, end, each)
+            for start, end, lost in sorted(history.outages, key=itemgetter(0))
+            if start < self.period
+            for each in range(lost[0] // unit, min(lost[-1] // unit + 1, self._units))
+        ]
+        """Of each unit, in the order of their starts."""
         spans = defaultdict(list)
-        for start, end, lost in history.outages:
-            for each in range(lost[0] // unit, min(lost[-1] // unit + 1, self._units)):
-                spans[each].append((start, end))
+        for start, end, each in self.outages:
+            spans[each].append((start, end))
         self._down = {each: _merged(own) for each, own in spans.items()}
         self.damaged = _open_at(self._times, (s for own in self._down.values() for s in own))
 
@@ -49,10 +53,10 @@ class Pool:
         """A spare has the faults of one of the job's units, at another time of the period."""
         spans = []
         for spare, twin in enumerate(islice(cycle(range(self._units)), size), 1):
-            shift = self._period * (spare * _GOLDEN % 1)
+            shift = self.period * (spare * _GOLDEN % 1)
             for start, end in self._down.get(twin, ()):
-                start, end = start + shift, min(end, self._period) + shift
-                spans += [(start, end), (start - self._period, end - self._period)]
+                start, end = start + shift, min(end, self.period) + shift
+                spans += [(start, end), (start - self.period, end - self.period)]
         return size - _open_at(self._times, spans)
 
 

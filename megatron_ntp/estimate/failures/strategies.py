@@ -138,6 +138,10 @@ def _shrunk(scenario: Scenario, history: History, shrinks: bool, boosts: bool) -
     return _intervals(scenario, layouts, history.damage_index, boosts)
 
 
+def pool_of(scenario: Scenario, history: History) -> Pool:
+    return Pool(history, scenario.spare_gpus, scenario.job.world_size - scenario.job.spares)
+
+
 def ntp_with_spares(scenario: Scenario, history: History, pool: Pool) -> Callable[[int], Outcome]:
     """By the number of spares. As under `--ntp-spares`, their TP groups replace damaged ones.
 
@@ -211,13 +215,15 @@ def seconds_between_saves(scenario: Scenario, history: History, is_async: bool) 
     return max(best, scenario.step_seconds, is_async * scenario.recovery.checkpoint_seconds)
 
 
-def restart(scenario: Scenario, history: History, spares: int, is_async: bool) -> Outcome:
+def restart(
+    scenario: Scenario, history: History, pool: Pool, spares: int, is_async: bool
+) -> Outcome:
     """As under `ft_launcher`: each fault relaunches the job from its last checkpoint."""
     job, recovery, period = scenario.job, scenario.recovery, float(history.times[-1])
     whole_save, stall = recovery.checkpoint_seconds, scenario.save_seconds(is_async)
     interval = seconds_between_saves(scenario, history, is_async)
     training, wait = job.world_size - job.spares, recovery.queue_hours * HOUR
-    starts, ends = launches(history, scenario.spare_gpus, training, spares, wait)
+    starts, ends = launches(pool, spares, wait)
 
     ends_in_fault = np.arange(len(ends)) < len(ends) - 1
     detected = np.insert(ends[:-1] + recovery.detection_seconds, 0, 0)

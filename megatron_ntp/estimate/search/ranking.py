@@ -22,7 +22,6 @@ from megatron_ntp.estimate.cost.shapes import DEEPEP_RANKS
 from megatron_ntp.estimate.failures import simulator, strategies
 from megatron_ntp.estimate.failures.damage import History
 from megatron_ntp.estimate.failures.scenario import Saves, Scenario, paced
-from megatron_ntp.estimate.failures.spares import Pool
 from megatron_ntp.layout.job import JobSpec
 from megatron_ntp.layout.placement import Topology
 
@@ -322,7 +321,7 @@ class Ranking:
         def work(history: History) -> float:
             if not spares:
                 return strategies.shrink_in_place(scenario, history, "ntp").work
-            pool = Pool(history, scenario.spare_gpus, scenario.job.world_size)
+            pool = strategies.pool_of(scenario, history)
             return strategies.ntp_with_spares(scenario, history, pool)(spares).work
 
         histories = self._histories_of(scenario, candidate.config.failures)
