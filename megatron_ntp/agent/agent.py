@@ -19,12 +19,13 @@ from megatron_ntp.agent.power import GuardianLink
 from megatron_ntp.agent.ranks import Ranks, how_it_ended
 from megatron_ntp.agent.tally import ReadingTally, SnapshotTally
 from megatron_ntp.agent.uplink import Uplink
-from megatron_ntp.agent.zygote import JOB_SIGNALS, Zygote
+from megatron_ntp.agent.zygote import Zygote
 from megatron_ntp.config import NtpConfig
 from megatron_ntp.console import say
 from megatron_ntp.coordinator.signals import GRACE_SECONDS
 from megatron_ntp.coordinator.succession import needed_snapshots, witness
 from megatron_ntp.errors import UserError
+from megatron_ntp.helper_processes import JOB_SIGNALS
 from megatron_ntp.protocol import messages as m
 from megatron_ntp.protocol import wire
 from megatron_ntp.protocol.token import job_token

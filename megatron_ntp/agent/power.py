@@ -1,13 +1,12 @@
 """An agent's line to its guardian, which it starts, and replaces if it dies."""
 
 import asyncio
-import os
 import socket
 import subprocess
-import sys
 from collections.abc import Callable, Collection
 from contextlib import suppress
 
+from megatron_ntp import helper_processes
 from megatron_ntp.console import say
 from megatron_ntp.protocol import messages as m
 from megatron_ntp.protocol import wire
@@ -71,14 +70,8 @@ class GuardianLink:
         ours, theirs = socket.socketpair()
         with theirs:
             reader, self._writer = await asyncio.open_unix_connection(sock=ours)
-            path = [*sys.path, *filter(None, [self._import_path])]
-            module = [sys.executable, "-P", "-m", "megatron_ntp.power.guardian"]
-            self._process = subprocess.Popen(
-                [*module, str(theirs.fileno()), *self._arguments],
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(path)},
-                start_new_session=True,  # so a kill of the agent's process group spares it
+            self._process = helper_processes.start(
+                "megatron_ntp.power.guardian", theirs.fileno(), self._arguments, self._import_path
             )
         if only_puts_back:
             self._writer.close()

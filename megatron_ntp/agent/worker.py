@@ -12,7 +12,6 @@ from contextlib import ExitStack
 from functools import cache, partial
 from pathlib import Path
 
-from megatron_ntp.agent.zygote import JOB_SIGNALS
 from megatron_ntp.compat import stdlib
 from megatron_ntp.compat.bridge.scripts import is_for_bridge
 from megatron_ntp.compat.quiet import quietly
@@ -20,6 +19,7 @@ from megatron_ntp.config import NtpConfig
 from megatron_ntp.engine.states import RankState
 from megatron_ntp.errors import GenerationAborted, UserError
 from megatron_ntp.health.stack_dump import StackDump
+from megatron_ntp.helper_processes import JOB_SIGNALS
 from megatron_ntp.protocol import messages as m
 from megatron_ntp.protocol.link import Link
 

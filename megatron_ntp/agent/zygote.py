@@ -18,11 +18,11 @@ from typing import NamedTuple, NoReturn
 
 import psutil
 
+from megatron_ntp.helper_processes import ignore_job_signals
 from megatron_ntp.protocol import messages as m
 from megatron_ntp.protocol import wire
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
-JOB_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 
 
 def _prctl(option: int, value: int) -> None:
@@ -67,9 +67,7 @@ def _become(request: m.AgentToZygote, private: list[int]) -> NoReturn:
 
 
 def _serve(reports: int, imports_once: bool) -> None:
-    # Slurm signals every process of a job. The agent acts on that; this one has to outlast it.
-    for number in JOB_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
+    ignore_job_signals()
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
     agent = os.getppid()
     if imports_once:

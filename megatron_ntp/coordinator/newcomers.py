@@ -70,14 +70,12 @@ def _forget_faults(job: "Coordinator", agent: int) -> None:
 def waiting_for_neighbours(job: "Coordinator") -> set[int]:
     """Idle ranks of a newcomer whose others are still starting, so that one stall takes all in."""
     roster = job.roster
-    if not (
-        job.layout and (starting := job.marks.joined & {*map(roster.agent_of, roster.returning)})
-    ):
+    starting = job.marks.joined.intersection(map(roster.agent_of, roster.returning))
+    if not (job.layout and starting):
         return set()
     agents = (agent for each in roster.machines() if starting.intersection(each) for agent in each)
-    return {rank for agent in agents for rank in roster.ranks_of(agent)} - {
-        *job.layout.active_ranks
-    }
+    ranks = {rank for agent in agents for rank in roster.ranks_of(agent)}
+    return ranks.difference(job.layout.active_ranks)
 
 
 def release(job: "Coordinator", agents: list[int]) -> None:

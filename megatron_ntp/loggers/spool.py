@@ -5,7 +5,6 @@ import queue
 import shutil
 import signal
 import subprocess
-import sys
 import tempfile
 import time
 from concurrent.futures import Future
@@ -13,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
-from megatron_ntp import background
+from megatron_ntp import background, helper_processes
 from megatron_ntp.console import say
 from megatron_ntp.loggers import calls
 
@@ -86,13 +85,9 @@ class Spool:
             self._start_writer(local)
 
     def _start_writer(self, local: IO[bytes]) -> subprocess.Popen[bytes]:
-        module = [sys.executable, "-P", "-m", "megatron_ntp.loggers.writer"]
-        self._writer = subprocess.Popen(
-            [*module, self._logger, str(local.fileno()), self._progress, str(os.getpid())],
-            stdin=subprocess.DEVNULL,
-            pass_fds=[local.fileno()],
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
-            start_new_session=True,
+        arguments = self._logger, str(self._progress), str(os.getpid())
+        self._writer = helper_processes.start(
+            "megatron_ntp.loggers.writer", local.fileno(), arguments
         )
         return self._writer
 

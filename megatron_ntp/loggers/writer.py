@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import signal
 import sys
 import time
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ from typing import Any
 import msgspec
 
 from megatron_ntp.console import say
+from megatron_ntp.helper_processes import ignore_job_signals
 from megatron_ntp.loggers import calls
 from megatron_ntp.protocol.wire import LINE_LIMIT
 
@@ -134,11 +134,10 @@ def write(name: str, spool: int, path: Path, agent: int) -> None:
 
 
 if __name__ == "__main__":
-    # Slurm signals every process of a job, which then has its last steps to log.
-    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
-        signal.signal(number, signal.SIG_IGN)
+    ignore_job_signals()  # the job then has its last steps to log
+    spool, name, progress, agent = sys.argv[1:]
     try:
-        write(sys.argv[1], int(sys.argv[2]), Path(sys.argv[3]), int(sys.argv[4]))
+        write(name, int(spool), Path(progress), int(agent))
     except Exception as error:
-        say(f"{sys.argv[1]}'s writer has stopped: {type(error).__name__}: {error}")
+        say(f"{name}'s writer has stopped: {type(error).__name__}: {error}")
         os._exit(1)

@@ -195,15 +195,12 @@ class Space:
         if not self.model.experts:
             return [{}]
         hardware, kind = self._config.hardware, "moe-token-dispatcher-type"
-        ranks = shape.get("expert-model-parallel-size", 1) * shape.get(
-            "expert-tensor-parallel-size", 1
-        )
+        ep, etp = (shape.get(f"expert-{each}-parallel-size", 1) for each in ("model", "tensor"))
         backend = "hybridep" if hardware.domain_size > hardware.gpus_per_node else "deepep"
-        is_fused = self.model.fused_attention and ranks in DEEPEP_RANKS
+        is_fused = self.model.fused_attention and ep * etp in DEEPEP_RANKS
         is_fused &= not self._config.flags.get("moe-pad-expert-input-to-capacity")
-        return [{kind: "alltoall"}] + [
-            {kind: "flex", "moe-flex-dispatcher-backend": backend}
-        ] * is_fused
+        plain, fused = {kind: "alltoall"}, {kind: "flex", "moe-flex-dispatcher-backend": backend}
+        return [plain, fused] if is_fused else [plain]
 
     @cached_property
     def _shapes(self) -> list[_Shape]:
