@@ -32,7 +32,7 @@ from megatron_ntp.estimate.failures.scenario import Saves, Scenario, paced
 from megatron_ntp.estimate.failures.strategies import RESTARTING, STRATEGIES
 from megatron_ntp.estimate.failures.trace import Trace, read_trace
 from megatron_ntp.events.run_log import RunLog
-from megatron_ntp.units import DAY, GIB
+from megatron_ntp.units import DAY, GIB, HOUR
 from megatron_ntp.views import simulation as simulation_views
 
 _USUAL_SHARE_DOWN = 0.002
@@ -140,8 +140,8 @@ def _by_what_a_fault_takes(
     Where those are very many, a shorter period stands in for them.
     """
     whole, daily = float(first[0].times[-1]) / DAY, failures.per_gpu_day * scenario.job.world_size
-    repairs = _FEWEST_REPAIR_TIMES * failures.hardware_repair_days
-    days = min(whole, max(repairs, simulator.FAULTS_WANTED / (daily or 1)))
+    repair = max(failures.hardware_repair_days, failures.software_repair_hours * HOUR / DAY)
+    days = min(whole, max(_FEWEST_REPAIR_TIMES * repair, simulator.FAULTS_WANTED / (daily or 1)))
 
     def drawn(**changes: Any) -> list[History]:
         rng = np.random.default_rng(seed)

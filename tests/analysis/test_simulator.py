@@ -101,17 +101,24 @@ def test_a_fault_that_ends_the_job_loses_what_was_not_saved(scenario):
 
 
 def test_a_long_history_is_skimmed_to_nearly_the_same_result(configs, monkeypatch):
-    config = load_config(configs / "llama3-70b.yaml", ["failures.per-gpu-day=0.002"])
+    job = "failures.per-gpu-day=0.002", "ntp-batch-policy=exact"
+    config = load_config(configs / "llama3-70b.yaml", job)
     scenario = Scenario(CostModel(config.job(), config.hardware), config.recovery, Saves())
 
     def simulated(looks):
         monkeypatch.setattr(damage, "_LOOKS_AT_A_FAULT_A_DAY", looks)
         history = simulator.model_history(scenario, config.failures, 200, np.random.default_rng(0))
-        return history.is_skimmed.mean(), strategies.shrink_in_place(scenario, history, "ntp")
+        return history.is_skimmed.mean(), [
+            strategies.shrink_in_place(scenario, history, "ntp"),
+            strategies.ntp_with_spares(scenario, history, pool_of(scenario, history))(6),
+            strategies.shrink_in_place(scenario, history, "drop-replicas"),
+        ]
 
     (none, whole), (most, skimmed) = simulated(10**6), simulated(200)
     assert none == 0 and most > 0.5
-    assert skimmed.work == pytest.approx(whole.work, rel=0.003)
+    for ours, exact in zip(skimmed[:2], whole, strict=False):
+        assert ours.work == pytest.approx(exact.work, rel=0.003)
+    assert skimmed[2].spares_needed == whole[2].spares_needed
 
 
 def test_stalls_that_overlap_are_paid_once_and_a_dead_gpu_cannot_fail_again(scenario):

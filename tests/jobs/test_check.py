@@ -127,7 +127,7 @@ def test_under_auto_a_loss_costs_a_large_dense_recipe_under_a_hundredth(check, n
 @pytest.mark.parametrize(
     ("name", "auto", "exact"),
     [
-        ("zoo-deepseek-v3-h100", 0.97, 0.96),
+        ("zoo-deepseek-v3-h100", 0.94, 0.94),
         ("mlm-mixtral-8x7b", 0.91, 0.88),
         ("swiss-apertus-70b", 0.997, 0.965),
         ("llmjp-v4-32b", 0.99, 0.865),

@@ -99,6 +99,7 @@ class Cluster:
         self.down: dict[int, int] = {}
         """The open faults of each dead GPU."""
         self._dead_in_group: dict[int, int] = {}
+        self._damaged_in_stage = [0] * topology.pp
         self._newly_dead: defaultdict[int, int] = defaultdict(int)
         """In each block, since `damage` was last asked for."""
         # For each team of each stage, the live ranks of its damaged blocks.
@@ -113,6 +114,10 @@ class Cluster:
     @property
     def damaged_groups(self) -> int:
         return len(self._dead_in_group)
+
+    @property
+    def damaged_in_worst_stage(self) -> int:
+        return max(self._damaged_in_stage)
 
     def _stage(self, blocks: dict[int, int]) -> _Stage:
         if not blocks:
@@ -164,8 +169,11 @@ class Cluster:
                 continue
             changed += 1
             self._newly_dead[gpu // block] += faults
-            if dead := self._dead_in_group.pop(gpu // tp, 0) + faults:
-                self._dead_in_group[gpu // tp] = dead
+            dead = self._dead_in_group.pop(group := gpu // tp, 0)
+            if dead + faults:
+                self._dead_in_group[group] = dead + faults
+            if not (dead and dead + faults):
+                self._damaged_in_stage[group // self._topology.dp] += faults
         return changed
 
     def _catch_up(self) -> None:
@@ -239,14 +247,18 @@ def follow(cluster: Cluster, outages: Sequence[Outage], seconds: float) -> Histo
     daily = max(len(outages), 1) / (seconds / DAY)
     most = max(_FEWEST_LOOKS, _LOOKS_AT_A_FAULT_A_DAY / daily)
     has_a_look = (np.diff(times // (seconds / most))[1:] > 0).tolist()
-    damages, index, peak, repairs = {cluster.damage(): 0}, 0, 0, 0
+    damages, index, repairs = {cluster.damage(): 0}, 0, 0
+    peak = peak_in_a_stage = 0
     rows = [(False, 0, 0, 0, False)]
     for n, (_, repaired, i) in enumerate(with_progress(edges, "faults and repairs of one run")):
         struck = cluster.change(outages[i].gpus, -1 if repaired else 1) > 0 and not repaired
         damaged, repairs = cluster.damaged_groups, repairs + repaired
         is_early = len(damages) < most or repairs <= _FEWEST_REPAIRS_SEEN
-        if looks := is_early or has_a_look[n] or damaged > peak * _NEW_PEAK:
-            index, peak = damages.setdefault(cluster.damage(), len(damages)), max(peak, damaged)
+        in_a_stage = cluster.damaged_in_worst_stage
+        is_peak = damaged > peak * _NEW_PEAK or in_a_stage > peak_in_a_stage * _NEW_PEAK
+        if looks := is_early or has_a_look[n] or is_peak:
+            index = damages.setdefault(cluster.damage(), len(damages))
+            peak, peak_in_a_stage = max(peak, damaged), max(peak_in_a_stage, in_a_stage)
         rows.append((struck, index, damaged, len(cluster.down), not looks))
     strikes, indices, damaged_groups, down, skimmed = map(np.array, zip(*rows, strict=True))
     return History(times, strikes, list(damages), indices, damaged_groups, down, outages, skimmed)

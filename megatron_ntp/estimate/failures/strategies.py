@@ -148,7 +148,7 @@ def ntp_with_spares(scenario: Scenario, history: History, pool: Pool) -> Callabl
     With some damaged groups left over, the job runs as it does on average with so many in all.
     """
     bare, damaged = _shrunk(scenario, history, *IN_PLACE["ntp"]), history.damaged_groups
-    weights = history.durations + 1e-9
+    weights = (history.durations + 1e-9) * ~history.is_skimmed
     time_at = np.bincount(damaged, weights)
     seen = np.flatnonzero(time_at)
     means = [np.bincount(damaged, weights * each)[seen] / time_at[seen] for each in bare[:-1]]
