@@ -168,7 +168,9 @@ def test_an_operators_week(cluster, jobs, tmp_path):
         job.wait_until(lambda: len(job.events(event)) == count)
         job.wait_for_step(job.wait_for_step() + 1, [2, 2])
 
-    flags = f"--global-batch-size 4 --ntp-hang-timeout 10 {offline_wandb.flags(tmp_path)}"
+    spec = SPEC.but("--global-batch-size 4", dp=2, steps=1000)  # about 300 before the pre-emption
+    flags = f"--global-batch-size 4 --train-iters {spec.steps} --ntp-hang-timeout 10"
+    flags += f" {offline_wandb.flags(tmp_path)}"
     env = offline_wandb.environment(tmp_path) | {"RESPAWN_AFTER": "3600"}
     with sbatch(cluster, tmp_path, flags, "--nodes=2", env) as job:
         job.wait_for_step(2)
@@ -193,15 +195,13 @@ def test_an_operators_week(cluster, jobs, tmp_path):
         slurm("srun --partition=urgent --nodelist=n1 --exclusive true")
         slurm(f"scontrol update job={job_id} starttime=now")  # a requeued job waits two minutes
         (saved,) = column(job, "iteration", "checkpoint")
-        job.wait_for_step(saved + 2)
-        slurm(f"scancel --signal=TERM {job_id}")  # which is no pre-emption
-        job.finish()
+        job.finish(timeout=400)
         assert not slurm("squeue --noheader")
     assert column(job, "job_id", "job_started") == [job_id, job_id]
     assert column(job, "world_size", "job_started") == [4, 4] and blamed(job)[0] == 3
-    assert column(job, "reason", "finished") == ["signal", "signal"]
+    assert column(job, "reason", "finished") == ["signal", "complete"]
     steps = column(job, "iteration")
-    assert_same_curve(job, jobs.stock(SPEC.but("--global-batch-size 4", dp=2).until(steps[-1])))
+    assert_same_curve(job, jobs.stock(spec))
     logged = [[step for step, _ in offline_wandb.losses(r)] for r in offline_wandb.runs(tmp_path)]
     assert logged == [steps[:saved], steps[saved:]]
 
