@@ -302,10 +302,11 @@ def _regroup(
     spares = [rank for group in sorted(settled) for rank in groups.members[group]]
     spares += [r for r in range(topology.nominal_size, topology.world_size) if r not in taken]
     for stage in range(topology.pp):
-        for group in groups.damaged(stage) if spares else ():
-            groups.top_up(group, spares)
-        for group in reversed(groups.damaged(stage)) if spares else ():
-            groups.relocate(group, spares)
+        if spares:
+            for group in groups.damaged(stage):
+                groups.top_up(group, spares)
+            for group in reversed(groups.damaged(stage)):
+                groups.relocate(group, spares)
         if not kept:
             groups.make_one_team_whole(stage)
     return groups.in_tp_groups(topology), spares

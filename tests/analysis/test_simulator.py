@@ -100,8 +100,9 @@ def test_a_fault_that_ends_the_job_loses_what_was_not_saved(scenario):
     assert ntp.work == pytest.approx((900 - 200 / 2 + 900) * 200 / 205)
 
 
-def test_a_long_history_is_skimmed_to_nearly_the_same_result(configs, monkeypatch):
-    job = "failures.per-gpu-day=0.002", "ntp-batch-policy=exact"
+@pytest.mark.parametrize("changes", [[], ["ntp-batch-policy=exact"]])
+def test_a_long_history_is_skimmed_to_nearly_the_same_result(configs, monkeypatch, changes):
+    job = "failures.per-gpu-day=0.002", *changes
     config = load_config(configs / "llama3-70b.yaml", job)
     scenario = Scenario(CostModel(config.job(), config.hardware), config.recovery, Saves())
 

@@ -14,7 +14,7 @@ from megatron_ntp.estimate.failures import strategies
 from megatron_ntp.estimate.failures.damage import History, follow
 from megatron_ntp.estimate.failures.outages import Blocks, draw, replay
 from megatron_ntp.estimate.failures.scenario import Scenario
-from megatron_ntp.estimate.failures.spares import best_size
+from megatron_ntp.estimate.failures.spares import Pool, best_size
 from megatron_ntp.estimate.failures.strategies import Outcome
 from megatron_ntp.estimate.failures.trace import Trace
 from megatron_ntp.units import DAY, HOUR
@@ -61,8 +61,9 @@ def confidence_interval(shares: Sequence[float]) -> list[float]:
     return [max(0.0, fmean(shares) - margin), min(1.0, fmean(shares) + margin)]
 
 
-def _at_best_pool(scenario: Scenario, histories: Sequence[History], name: str) -> list[Outcome]:
-    pools = [strategies.pool_of(scenario, history) for history in histories]
+def _at_best_pool(
+    scenario: Scenario, histories: Sequence[History], pools: Sequence[Pool], name: str
+) -> list[Outcome]:
     runs: list[Callable[[int], Outcome]] = [
         strategies.ntp_with_spares(scenario, history, pool)
         if name == "ntp-with-spares"
@@ -82,14 +83,15 @@ def _at_best_pool(scenario: Scenario, histories: Sequence[History], name: str) -
     return [run(size) for run in runs]
 
 
-def _outcomes(scenario: Scenario, histories: Sequence[History], name: str) -> list[Outcome]:
+def _outcomes(
+    scenario: Scenario, histories: Sequence[History], pools: Sequence[Pool], name: str
+) -> list[Outcome]:
     if name.endswith("with-spares"):
-        return _at_best_pool(scenario, histories, name)
+        return _at_best_pool(scenario, histories, pools, name)
     if name == "checkpoint-restart":
-        is_async = scenario.saves.is_async
         return [
-            strategies.restart(scenario, each, strategies.pool_of(scenario, each), 0, is_async)
-            for each in histories
+            strategies.restart(scenario, history, pool, 0, scenario.saves.is_async)
+            for history, pool in zip(histories, pools, strict=True)
         ]
     if name == "ntp-from-queue":
         return [strategies.ntp_from_queue(scenario, history) for history in histories]
@@ -102,9 +104,10 @@ def _outcomes(scenario: Scenario, histories: Sequence[History], name: str) -> li
 def goodputs(
     scenario: Scenario, histories: Sequence[History], names: Sequence[str]
 ) -> dict[str, float]:
+    pools = [strategies.pool_of(scenario, history) for history in histories]
     return {
         name: fmean(
-            map(partial(goodput, scenario), histories, _outcomes(scenario, histories, name))
+            map(partial(goodput, scenario), histories, _outcomes(scenario, histories, pools, name))
         )
         for name in names
     }
@@ -114,8 +117,9 @@ def compare(
     scenario: Scenario, histories: Sequence[History], names: Sequence[str]
 ) -> dict[str, dict[str, Any]]:
     """Savings are on the tokens that checkpoint-restart trains in the period."""
+    pools = [strategies.pool_of(scenario, history) for history in histories]
     outcomes = {
-        name: _outcomes(scenario, histories, name)
+        name: _outcomes(scenario, histories, pools, name)
         for name in with_progress(names, "strategies compared")
     }
     means = {name: Outcome(*map(fmean, zip(*runs, strict=True))) for name, runs in outcomes.items()}  # type: ignore[arg-type]
